@@ -1,0 +1,1 @@
+"""A Dagster pipeline from labelled images to trained detectors, mAP and reports."""

@@ -1,0 +1,54 @@
+"""One spelling for each class."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Mapping
+
+from detection_assets.errors import UserError
+
+
+def _tidy(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def spellings(counts: Mapping[str, int], declared: Mapping[str, object], renames: Mapping[str, str]) -> dict[str, str]:
+    """Each written name's class: the commonest of the spellings that differ only in case and spacing.
+
+    Names that the labels declare as separate classes stay apart, and so do single letters, as `a` and `A` in text.
+    """
+    written = {**dict.fromkeys(declared, 0), **counts}
+    commonest: dict[str, str] = {}
+    for name in sorted(written, key=lambda name: (-written[name], name != name.lower(), name)):
+        commonest.setdefault(_tidy(name).casefold(), _tidy(name))
+    classes = {
+        name: _tidy(name) if name in declared or len(_tidy(name)) == 1 else commonest[_tidy(name).casefold()]
+        for name in written
+    }
+    return {name: renames.get(name, renames.get(tidy, tidy)) for name, tidy in classes.items()}
+
+
+def check_renames(renames: Mapping[str, str], names: Mapping[str, str]) -> list[str]:
+    """The keys of `renames` that match no written name."""
+    if blank := [old for old, new in renames.items() if not new.strip()]:
+        raise UserError(f"`rename_classes` gives `{blank[0]}` an empty name.")
+    return [old for old in renames if old not in names and old not in map(_tidy, names)]
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts `2` before `10`."""
+    return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]
+
+
+def look_alikes(counts: Mapping[str, int]) -> list[tuple[str, str]]:
+    """(rare name, common name) pairs where the first may be a typo of the second."""
+    pairs = []
+    for name, count in counts.items():
+        # Numbered classes, such as `defect_1` and `defect_2`, are alike on purpose.
+        common = [
+            other
+            for other, times in counts.items()
+            if times >= 5 * count and re.sub(r"\d", "", other) != re.sub(r"\d", "", name)
+        ]
+        pairs += [(name, other) for other in difflib.get_close_matches(name, common, n=1, cutoff=0.78)]
+    return pairs

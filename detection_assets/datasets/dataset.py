@@ -1,0 +1,45 @@
+"""A clean dataset in memory."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+
+from detection_assets.store.tables import read_table
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`images` and `instances` have the columns of the SQL views of those names."""
+
+    images: pd.DataFrame
+    instances: pd.DataFrame
+    class_ids: dict[str, Any]  # every class in order, with the id that the labels give it, or None
+    attribute_ids: dict[str, Any] = field(default_factory=dict)
+    dialect: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path, facts: dict[str, Any]) -> Self:
+        """The dataset that `decode_labels` wrote into `folder`."""
+        images, instances = (read_table(folder / f"{name}.parquet") for name in ("images", "instances"))
+        return cls(images, instances, facts["class_ids"], facts["attribute_ids"], facts["dialect"])
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.class_ids)
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.instances.rle.notna().any())
+
+    def of_images(self, images: pd.DataFrame) -> Self:
+        instances = self.instances[self.instances.image_id.isin(images.image_id)]
+        return replace(self, images=images.reset_index(drop=True), instances=instances.reset_index(drop=True))
+
+    def split(self, *names: str) -> Self:
+        return self.of_images(self.images[self.images.split.isin(names)])
+
+    def objects_with_images(self) -> pd.DataFrame:
+        """The instances, each with its image's columns."""
+        return self.instances.merge(self.images, on="image_id", how="left")

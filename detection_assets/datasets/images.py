@@ -1,0 +1,98 @@
+"""The one image decoder, shared by ingest, training and prediction."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from detection_assets.datasets.limits import MAX_PIXELS
+from detection_assets.errors import UserError
+from detection_assets.geometry.boxes import fit_size
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
+
+# Stored with each model, so that whoever serves it can prepare images in the same way.
+DECODING = {
+    "orientation": "upright, by the EXIF tag",
+    "channels": "RGB; alpha is dropped",
+    "deep_pixels": "more than 8 bits: the image's lowest value becomes 0 and its highest 255",
+    "resize": "the longer side to image_size, bilinear with antialiasing",
+}
+
+
+class UnreadableImage(UserError):
+    def __init__(self, path: str | Path, cause: str) -> None:
+        super().__init__(f"{path} cannot be read: {cause}.")
+        self.cause = cause
+
+
+@contextmanager
+def open_image(path: str | Path) -> Iterator[Image.Image]:
+    """The undecoded image. Whatever goes wrong with it inside the block becomes `UnreadableImage`."""
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise UnreadableImage(path, f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(path, "it is empty, or is not a JPEG, PNG, TIFF, WebP or BMP image") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise UnreadableImage(path, getattr(error, "strerror", None) or str(error)) from None
+
+
+def load_image(path: str | Path, longest: int | None = None) -> tuple[np.ndarray, tuple[int, int]]:
+    """Upright (height, width, 3) uint8 pixels, scaled to a `longest` side, and the unscaled (width, height)."""
+    with open_image(path) as stored:
+        original = _upright_size(stored)
+        window = None
+        if longest and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+            # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size.
+            window = (stored.draft(None, fit_size(*original, longest)) or (None, None))[1]
+        ImageOps.exif_transpose(stored, in_place=True)
+        image = _to_rgb(stored)
+        if longest:
+            image = image.resize(fit_size(*original, longest), Image.Resampling.BILINEAR, box=window)
+        return np.array(image), original
+
+
+def inspect_image(path: str) -> dict[str, Any]:
+    """An image's upright `width` and `height`, or the `fault` that keeps it from being decoded."""
+    try:
+        with open_image(path) as image:
+            width, height = _upright_size(image)
+            if not (image.format == "JPEG" and _ends_as_jpeg(path)):
+                image.load()
+        return {"width": width, "height": height, "fault": ""}
+    except UnreadableImage as error:
+        return {"width": 0, "height": 0, "fault": error.cause}
+
+
+def _ends_as_jpeg(path: str) -> bool:
+    """Whether the end marker is in place, which rules out truncation without decoding."""
+    with open(path, "rb") as file:
+        file.seek(-2, io.SEEK_END)
+        return file.read() == b"\xff\xd9"
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    # Pillow's TIFF reader already gives the upright size.
+    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if turned else image.size
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Sensors fill 10, 12 or 16 of the bits, so no fixed scale suits them all.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+        values -= values.min()
+        image = Image.fromarray((values * (255 / (values.max() or 1))).round().astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,223 @@
+"""From labels as written to canonical masks and boxes, checked against the photos."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+
+from detection_assets.datasets import class_names
+from detection_assets.datasets.limits import MAX_OBJECTS_AN_IMAGE, MAX_PIXELS
+from detection_assets.datasets.run_order import plainly_row_major
+from detection_assets.geometry import rle
+from detection_assets.geometry.boxes import XYXY, box_area
+from detection_assets.settings.project import DatasetSettings
+from detection_assets.store import tables
+from detection_assets.store.tables import Action, Problem
+
+Problems = list[Problem]
+
+
+def decode_labels(
+    source: Path, facts: dict[str, Any], photos: Mapping[str, dict[str, Any]] | None, settings: DatasetSettings, target: Path
+) -> dict[str, Any]:
+    """Turn the annotations in `source` into `images`, `instances` and `problems` tables in `target`.
+
+    `photos` gives each path's `width`, `height`, `fault` and `content_hash`. With None, the labels' sizes serve.
+    """
+    problems = [Problem(**row) for row in pq.ParquetFile(source / "problems.parquet").read().to_pylist()]
+    images = _check_images(tables.read_table(source / "images.parquet"), photos, settings, problems)
+    written = np.bincount(tables.read_table(source / "labels.parquet", ["image"]).image, minlength=len(images))
+    crowded = images.usable & (written > MAX_OBJECTS_AN_IMAGE)
+    _report(problems, images[crowded], "too_many_objects", "dropped", f"it has over {MAX_OBJECTS_AN_IMAGE:,} objects")
+    images["usable"] &= ~crowded
+
+    dialect, decoded = dict(facts["dialect"]), []
+    for labels in _usable_labels(source / "labels.parquet", images):
+        if "rle_order" not in dialect and (labels.mask_kind == "runs").any():
+            dialect["rle_order"] = settings.rle_order or _run_order(labels, problems)
+        decoded.append(_decode(labels, dialect.get("rle_order") == "row", problems))
+    instances = pd.concat(decoded, ignore_index=True).sort_values("image", kind="stable")
+    class_ids = _settle_classes(instances, facts["class_ids"], settings, problems)
+    instances, repeats = _without_repeats(instances, problems)
+    if instances.rle.notna().any():
+        _report(problems, instances[instances.rle.isna()], "box_without_mask", "noted", "it has a box but no mask")
+
+    emptied = images.usable & (written + images.lost > 0) & ~images.index.isin(instances.image)
+    _report(problems, images[emptied], "no_usable_labels", "dropped", "{image_id} is set aside: none of its labels is usable")
+    images = images[images.usable & ~emptied]
+    instances["image_id"] = images.image_id.loc[instances.image].array
+    tables.write_table(target / "images.parquet", images, tables.IMAGES)
+    tables.write_table(target / "instances.parquet", instances, tables.INSTANCES)
+    tables.write_table(target / "problems.parquet", tables.from_rows(problems, tables.PROBLEMS))
+    used = sorted(instances.attributes.explode().dropna().unique(), key=class_names.natural_order)
+    return {
+        "images": len(images),
+        "objects": len(instances),
+        "with_masks": int(instances.rle.notna().sum()),
+        "problems": len(problems),
+        "images_written": facts["images"],
+        "images_lost": facts["images"] - int((images.index < facts["images"]).sum()),
+        "objects_written": facts["objects"],
+        "objects_lost": facts["objects"] - len(instances) - repeats,
+        "class_ids": class_ids,
+        "attribute_ids": facts["attribute_ids"] | {name: name for name in used if name not in facts["attribute_ids"]},
+        "dialect": dialect,
+    }
+
+
+def _report(problems: Problems, rows: pd.DataFrame, kind: str, action: Action, message: str) -> None:
+    """A problem for each row, whose columns fill the fields of `message`."""
+    for row in rows.to_dict("records") if len(rows) else ():
+        line = None if pd.isna(row["line"]) else int(row["line"])
+        problems.append(Problem(row["file"], line, kind, action, message.format(**row)))
+
+
+def _check_images(
+    images: pd.DataFrame, photos: Mapping[str, dict[str, Any]] | None, settings: DatasetSettings, problems: Problems
+) -> pd.DataFrame:
+    """Add each image's true size, the size that its labels are measured in, and whether it is `usable`."""
+    images = images.rename(columns={"width": "label_width", "height": "label_height"})
+    usable = images.image_id.notna()
+    if photos is None:
+        images = images.assign(width=images.label_width, height=images.label_height, fault="", content_hash=None)
+    else:
+        usable &= images.path.notna()
+        missing = {"width": 0, "height": 0, "fault": "", "content_hash": None}
+        found = pd.DataFrame([photos.get(path, missing) for path in images.path.tolist()], columns=list(missing))
+        images = images.join(found)
+    broken = usable & (images.fault != "")
+    _report(problems, images.assign(file=images.path, line=None)[broken], "unreadable_image", "dropped", "{fault}")
+    huge = usable & ~broken & (images.label_width * images.label_height.astype(float) > MAX_PIXELS)
+    message = f"{{image_id}} is declared as {{label_width}}×{{label_height}}, past the limit of {MAX_PIXELS:,} pixels"
+    _report(problems, images[huge], "too_many_pixels", "dropped", message)
+    usable &= ~broken & ~huge
+
+    declared = (images.label_width > 0) & (images.label_height > 0)
+    differs = usable & declared & ((images.label_width != images.width) | (images.label_height != images.height))
+    message = "{image_id} is declared as {label_width}×{label_height}, but upright it is {width}×{height}; "
+    if settings.size_mismatch == "set_aside":
+        message += "`size_mismatch: rescale` scales its labels, and `ignore` takes them as they are"
+        _report(problems, images[differs], "size_mismatch", "dropped", message)
+        usable &= ~differs
+    else:
+        _report(problems, images[differs], "size_mismatch", "repaired", f"{message}`size_mismatch` is {settings.size_mismatch}")
+    own_size = ~declared | (settings.size_mismatch == "ignore")
+    images["label_width"] = images.label_width.mask(own_size, images.width)
+    images["label_height"] = images.label_height.mask(own_size, images.height)
+    return images.assign(usable=usable)
+
+
+def _usable_labels(path: Path, images: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """The labels of usable images, with those images' sizes, a row group at a time."""
+    file = pq.ParquetFile(path)
+    sizes = images.loc[images.usable, ["width", "height", "label_width", "label_height"]]
+    for group in range(file.num_row_groups):
+        yield file.read_row_group(group).to_pandas().join(sizes, on="image", how="inner")
+
+
+def _run_order(labels: pd.DataFrame, problems: Problems) -> str:
+    runs = labels[labels.mask_kind == "runs"]
+    runs = runs[runs.label_width != runs.label_height].head(300)
+    if not plainly_row_major(zip(runs["mask"], runs.label_height, runs.label_width, strict=True)):
+        return "column"
+    message = "the masks are plainly not column-major, so they are read as with `rle_order: row`"
+    _report(problems, runs.head(1), "row_major_runs", "repaired", message)
+    return "row"
+
+
+def _decode(labels: pd.DataFrame, row_major: bool, problems: Problems) -> pd.DataFrame:
+    """Labels with `rle`, `area` and a box inside the image, less those that have no meaning."""
+    sizes = labels[["width", "height"] * 2].to_numpy(float)
+    label_sizes = labels[["label_width", "label_height"] * 2].to_numpy(float)
+    sized = sizes > 0  # labels that are scored without their photos may give no size
+    units = np.where(labels.relative.to_numpy(bool)[:, None], 1, label_sizes)
+    written = labels[XYXY].to_numpy(float) * np.divide(sizes, units, out=np.ones_like(sizes), where=sized)
+    labels = labels.assign(**dict(zip(XYXY, written.T, strict=True)))
+    boxes = written.clip(0, np.where(sized, sizes, np.inf))
+    solid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & np.isfinite(written).all(axis=1)
+    areas = np.where(solid, box_area(np.nan_to_num(boxes, posinf=0)), 0)
+
+    masks, faults = [None] * len(labels), [""] * len(labels)
+    masked = np.flatnonzero(labels.mask_kind.notna())
+    columns = ["mask_kind", "mask", "relative", "height", "width", "label_height", "label_width"]
+    decoded: dict[int, dict[str, Any]] = {}
+    for row, *values in zip(masked.tolist(), *(labels[name].iloc[masked].tolist() for name in columns), strict=True):
+        try:
+            decoded[row] = _decode_mask(row_major, *values)
+        except ValueError as error:
+            faults[row] = str(error)
+    if decoded:
+        for row, box, area in zip(decoded, *rle.measure(list(decoded.values())), strict=True):
+            if not area:
+                faults[row] = "its mask has no pixels"
+                continue
+            masks[row], areas[row] = decoded[row]["counts"], area
+            if not solid[row]:  # a box that the labels give is kept, as COCO's evaluator keeps it
+                boxes[row] = box
+
+    labels = labels.assign(fault=pd.array(faults, dtype=str))
+    kept, faulty = areas > 0, (labels.fault != "").to_numpy(bool)
+    box = "the box {x1:g} {y1:g} {x2:g} {y2:g}"
+    _report(problems, labels[faulty & ~kept], "bad_mask", "dropped", "{fault}")
+    _report(problems, labels[faulty & kept], "bad_mask", "dropped", "{fault}; its box is kept")
+    _report(problems, labels[~faulty & ~kept], "empty_box", "dropped", f"{box} has no area inside the image")
+    # A pixel's overshoot is rounding, or a tool that counts from 0 where VOC counts from 1.
+    clipped = solid & (np.abs(np.nan_to_num(written, posinf=0, neginf=0) - boxes).max(axis=1, initial=0) > 1.01)
+    _report(problems, labels[clipped], "clipped_box", "repaired", box + " is clipped to {width}×{height}")
+    labels = labels.assign(**dict(zip(XYXY, boxes.T, strict=True)), area=areas, rle=pd.array(masks, dtype=str))
+    return labels.loc[kept, ["image", "file", "line", *tables.INSTANCES.names[1:]]]
+
+
+def _decode_mask(
+    row_major: bool, kind: str, text: str, relative: bool, height: int, width: int, label_height: int, label_width: int
+) -> dict[str, Any]:
+    if not height * width:
+        raise ValueError("its mask needs the image's size, which neither the labels nor an image give")
+    if kind == "polygons":
+        scale = np.array([width, height]) / (1 if relative else np.array([label_width, label_height]))
+        rings = [np.fromstring(ring, sep=" ").reshape(-1, 2) * scale for ring in text.split("|")]
+        return rle.as_coco(rle.from_polygons(rings, height, width), height, width)
+    if kind == "runs":
+        from_runs = rle.from_row_major_runs if row_major else rle.from_runs
+        mask = from_runs(*rle.parse_runs(text, label_height * label_width), label_height, label_width)
+    else:
+        counts = rle.to_counts(text) if kind == "counts" else np.fromstring(text, dtype=np.int64, sep=" ")
+        mask = rle.from_counts(counts, label_height, label_width)
+    if (label_height, label_width) != (height, width):
+        mask = rle.resize(mask, label_height, label_width, height, width)
+    return rle.as_coco(mask, height, width)
+
+
+def _settle_classes(
+    instances: pd.DataFrame, declared: dict[str, Any], settings: DatasetSettings, problems: Problems
+) -> dict[str, Any]:
+    """Give each object its class's one spelling, in place. Returns the classes in order, with their ids."""
+    renames = settings.rename_classes
+    names = class_names.spellings(instances.class_name.value_counts().to_dict(), declared, renames)
+    for unused in class_names.check_renames(renames, names):
+        message = f"`rename_classes` names `{unused}`, which no label has"
+        problems.append(Problem(str(settings.path or ""), None, "unused_rename", "noted", message))
+    written = instances.class_name
+    instances["class_name"] = written.map(names).astype(str)
+    respelt = (written != instances.class_name) & ~written.isin(renames)
+    _report(problems, instances.assign(written=written)[respelt], "class_spelling", "repaired", "{written!r} is read as {class_name!r}")
+    for rare, common in class_names.look_alikes(instances.class_name.value_counts().to_dict()):
+        rows = instances[instances.class_name == rare].head(20).assign(common=common)
+        message = "{class_name!r} looks like {common!r}; if it is a typo, `rename_classes` mends it"
+        _report(problems, rows, "look_alike_class", "noted", message)
+    class_ids: dict[str, Any] = {}
+    for name in [*declared, *sorted(set(names) - set(declared), key=class_names.natural_order)]:
+        class_ids.setdefault(names[name], declared.get(names[name], declared.get(name)))
+    return class_ids
+
+
+def _without_repeats(instances: pd.DataFrame, problems: Problems) -> tuple[pd.DataFrame, int]:
+    """The instances less exact copies, which no detector could find twice, and the number of those."""
+    keys = ["image", "class_name", *XYXY, "area", "is_crowd", "is_difficult"]
+    suspects = instances[instances.duplicated(keys, keep=False)]
+    repeats = suspects[suspects.assign(attributes=suspects.attributes.map(tuple)).duplicated([*keys, "rle", "attributes"])]
+    _report(problems, repeats, "repeated_object", "repaired", "a second, identical {class_name} is removed")
+    return instances.drop(repeats.index), len(repeats)

@@ -1,0 +1,67 @@
+"""Finding the photo that a label names. Only listed photos are ever found, so no label leads outside them."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from detection_assets.datasets.images import IMAGE_SUFFIXES
+from detection_assets.datasets.listing import Listing, folded, split_named, stem
+
+
+class PhotoIndex:
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        for photo in listing.photos:
+            self._by_stem[folded(stem(photo))].append(photo)
+
+    def find(self, reference: str, label_file: str) -> list[str]:
+        """The photos that best fit a path, name or stem written in `label_file`. Several mean ambiguity."""
+        written = reference.replace("\\", "/").split("/")
+        name = folded(written[-1])
+        # A name with a suffix may itself be a stem, as in `a.jpg.png`.
+        candidates = self._by_stem.get(name) or self._by_stem.get(photo_key(name), [])
+        if len(candidates) < 2:
+            return candidates
+        split = split_named(self._listing.relative(label_file))
+        nearby = set(label_file.split(os.sep)[:-1])
+
+        def fit(photo: str) -> tuple[int, ...]:
+            parts = photo.split(os.sep)
+            return (
+                folded(parts[-1]) == name,
+                shared_ending(parts[:-1], written[:-1]),
+                split is not None and self._listing.split_of_folder(photo) == split,
+                len(nearby.intersection(parts)),
+                written[-1] in (parts[-1], stem(photo)),
+                -len(parts),
+            )
+
+        best = max(map(fit, candidates))
+        return [photo for photo in candidates if fit(photo) == best]
+
+
+def photo_key(reference: str) -> str:
+    """The folded stem of a photo that is named by path, file name or stem."""
+    name = folded(reference.strip().replace("\\", "/").rpartition("/")[2])
+    return name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name
+
+
+def shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
+    """How many of their last parts two paths share."""
+    pairs = list(zip(reversed(first), reversed(second), strict=False))
+    return next((count for count, (one, other) in enumerate(pairs) if folded(one) != folded(other)), len(pairs))
+
+
+def distinct_ids(ids: Sequence[str], paths: Sequence[str]) -> list[str]:
+    """The ids, each led by as much of its path's folder as tells equal ones apart."""
+    result = list(ids)
+    for depth in range(1, max((path.count(os.sep) for path in paths), default=0) + 2):
+        counts = Counter(result)
+        if len(counts) == len(result):
+            break
+        for row, (own, path) in enumerate(zip(ids, paths, strict=True)):
+            if counts[result[row]] > 1:
+                *folders, name = path.split(os.sep)
+                result[row] = "/".join([*folders[-depth:], own if depth <= len(folders) else name])
+    return result

@@ -1,0 +1,88 @@
+"""Figures that describe a dataset."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.geometry.boxes import XYXY, box_area, round_up
+from detection_assets.store.tables import SPLITS
+
+SMALLEST_SIDE = 4  # input pixels; half a cell of the finest grid
+
+
+def object_sides(objects: pd.DataFrame) -> np.ndarray:
+    """Each box's geometric mean side, as a share of its image's longer side."""
+    return np.sqrt(box_area(objects[XYXY].to_numpy(float))) / objects[["width", "height"]].to_numpy(float).max(axis=1, initial=0)
+
+
+def suggested_image_size(dataset: Dataset) -> int:
+    """The size at which four objects in five are 20 pixels across, from 256 up to 640 or the images' own size."""
+    if dataset.instances.empty:
+        return 320
+    needed = 20 / np.quantile(object_sides(dataset.objects_with_images()), 0.2)
+    native = dataset.images[["width", "height"]].max(axis=1).median()
+    return round_up(min(max(needed, 256), 640, max(native, 128)), 32)
+
+
+def profile(dataset: Dataset) -> dict[str, Any]:
+    """Counts and distributions, whose size does not grow with the number of images."""
+    images = dataset.images.assign(split=dataset.images.split.fillna("set aside"))
+    objects = dataset.instances.drop(columns="rle").merge(images, on="image_id")
+    splits = [split for split in (*SPLITS, "set aside") if (images.split == split).any()]
+    width, height = objects.x2 - objects.x1, objects.y2 - objects.y1
+    objects = objects.assign(side=object_sides(objects), aspect=width / height)
+    images = images.assign(objects=images.image_id.map(objects.image_id.value_counts()).fillna(0))
+    attributes = objects[["attributes", "split"]].explode("attributes", ignore_index=True).dropna()
+
+    def balance(names: pd.Series, of: pd.Series) -> pd.DataFrame:
+        table = pd.crosstab(names, of).reindex(columns=splits, fill_value=0)
+        return table.loc[table.sum(axis=1).sort_values(ascending=False, kind="stable").index]
+
+    def histograms(rows: pd.DataFrame, column: str, edges: np.ndarray) -> pd.DataFrame:
+        values = rows[column].clip(edges[0], edges[-1])
+        counts = {split: np.histogram(values[rows.split == split], edges)[0] for split in splits}
+        return pd.DataFrame(counts, index=edges[:-1])
+
+    classes = balance(objects.class_name, objects.split)
+    common = objects[objects.class_name.isin(classes.index[:30])]
+    present = (pd.crosstab(common.image_id, common.class_name) > 0).astype(float)
+    most = int(images.objects.max()) if len(images) else 0
+    centres = (objects.y1 + height / 2) / objects.height, (objects.x1 + width / 2) / objects.width
+    return {
+        "splits": pd.DataFrame({"images": images.split.value_counts(), "objects": objects.split.value_counts()})
+        .reindex(splits).fillna(0).astype(int),
+        "classes": classes,
+        "attributes": balance(attributes.attributes, attributes.split),
+        "objects_an_image": histograms(images, "objects", np.arange(0, most + 2 + most // 40, 1 + most // 40)),
+        "sides": histograms(objects, "side", np.geomspace(1 / 256, 1, 33)),
+        "aspects": histograms(objects, "aspect", np.geomspace(1 / 8, 8, 32)),
+        "positions": np.histogram2d(*centres, bins=20, range=[[0, 1], [0, 1]])[0],
+        "image_sizes": images.groupby(["width", "height"]).size().nlargest(300).reset_index(name="images"),
+        "together": (present.T @ present).astype(int),
+        "shift": [_shift(split, objects, images, classes) for split in ("val", "test") if _comparable(classes, split)],
+        "suggested_image_size": suggested_image_size(dataset),
+    }  # fmt: skip
+
+
+def _comparable(classes: pd.DataFrame, split: str) -> bool:
+    return all(name in classes and classes[name].sum() for name in ("train", split))
+
+
+def _shift(split: str, objects: pd.DataFrame, images: pd.DataFrame, classes: pd.DataFrame) -> dict[str, Any]:
+    """How far a split is from train: total variation for classes, Kolmogorov-Smirnov distance for the rest."""
+
+    def distance(rows: pd.DataFrame, column: str) -> float:
+        samples = [np.sort(rows.loc[rows.split == name, column].to_numpy(float)) for name in ("train", split)]
+        train, other = (np.searchsorted(sample, np.concatenate(samples), "right") / len(sample) for sample in samples)
+        return float(np.abs(train - other).max())
+
+    shares = classes / classes.sum()
+    return {
+        "split": split,
+        "classes": float((shares[split] - shares["train"]).abs().sum() / 2),
+        "object size": distance(objects, "side"),
+        "box aspect": distance(objects, "aspect"),
+        "objects an image": distance(images, "objects"),
+    }

@@ -1,0 +1,1 @@
+"""Average precision and its kin, one module a protocol."""

@@ -1,0 +1,70 @@
+"""COCO's protocol, by hotcoco."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from hotcoco import COCO, COCOeval
+
+from detection_assets.evaluation.figures import Figure, tabulate
+from detection_assets.evaluation.trial import Shape, Trial
+from detection_assets.geometry import rle
+from detection_assets.geometry.boxes import COCO_IOUS, XYXY, to_xywh
+
+SIZES = ("small", "medium", "large")
+_BEYOND_EVERY_RANGE = 1e12  # the one way to make COCO's evaluators ignore a single object
+
+
+def thresholds(ious: Sequence[float]) -> list[float]:
+    """The thresholds as the floats that COCO's evaluator uses, whose 0.9 is 0.8999999999999999."""
+    own = dict(zip(COCO_IOUS, np.linspace(0.5, 0.95, 10).tolist(), strict=True))
+    return [own.get(iou, min(iou, 1 - 1e-10)) for iou in ious]
+
+
+def evaluate(trial: Trial, shape: Shape = "box", ious: Sequence[float] = COCO_IOUS) -> COCOeval:
+    labels, found = trial.labels, trial.detections
+    sizes = trial.images[["width", "height"]].to_numpy().tolist()
+    truth = COCO.from_arrays(
+        [{"id": image, "width": width, "height": height} for image, (width, height) in enumerate(sizes)],
+        [{"id": category, "name": name} for category, name in enumerate(trial.classes)],
+        labels.image.to_numpy(),
+        labels.category.to_numpy(),
+        to_xywh(labels[XYXY].to_numpy(float)),
+        area=np.where(labels.is_difficult, _BEYOND_EVERY_RANGE, labels.stated_area.fillna(labels.area)).astype(float),
+        iscrowd=labels.is_crowd.to_numpy(bool),
+        segmentation=list(trial.masks(labels)) if shape == "mask" else None,
+    )
+    rows = np.column_stack([found.image, to_xywh(found[XYXY].to_numpy(float)), found.score, found.category]).astype(float)
+    masks = trial.masks(found) if shape == "mask" else None
+    results = truth.load_res(rows, segmentation=list(masks) if masks else None)
+    if masks:
+        results.update_anns(ids=np.arange(1, len(masks) + 1), area=rle.measure(masks)[1])
+    evaluation = COCOeval(truth, results, "segm" if shape == "mask" else "bbox")
+    evaluation.params.iou_thrs = thresholds(ious)
+    evaluation.params.max_dets = [1, 10, trial.cap]
+    evaluation.evaluate()
+    evaluation.accumulate()
+    return evaluation
+
+
+def precisions(evaluation: COCOeval) -> np.ndarray:
+    """Precision by (IoU, 101 recalls, class, size), where size 0 is all sizes. NaN where there is no object."""
+    precision = (evaluation.eval or {})["precision"][..., -1]
+    return np.where(precision < 0, np.nan, precision)
+
+
+def mean_ap(trial: Trial, shape: Shape = "box") -> float:
+    return float(np.nanmean(precisions(evaluate(trial, shape))[..., 0]))
+
+
+def figures(trial: Trial, evaluation: COCOeval, shape: Shape, ious: Sequence[float] = COCO_IOUS) -> Iterator[Figure]:
+    """AP by class and threshold, and the other nine of COCO's twelve figures."""
+    ap = precisions(evaluation).mean(axis=1)
+    yield from tabulate(f"coco_{shape}_ap", ap[..., 0], ious, trial.classes)
+    recall = (evaluation.eval or {})["recall"]
+    recall = np.where(recall < 0, np.nan, recall)
+    others = {f"ap_{size}": ap[..., position] for position, size in enumerate(SIZES, 1)}
+    others |= {f"ar{cap}": recall[:, :, 0, position] for position, cap in enumerate(("_1", "_10", ""))}
+    others |= {f"ar_{size}": recall[:, :, position, -1] for position, size in enumerate(SIZES, 1)}
+    for name, values in others.items():
+        if not np.isnan(values).all():
+            yield Figure(f"coco_{shape}_{name}", None, None, float(np.nanmean(values)))

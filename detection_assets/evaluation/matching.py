@@ -1,0 +1,78 @@
+"""COCO's matching, detection by detection, for what hotcoco's totals do not give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from detection_assets.evaluation.coco import thresholds
+from detection_assets.evaluation.trial import Pairs, Shape, Trial
+from detection_assets.geometry.boxes import COCO_IOUS
+
+_RECALLS = np.linspace(0, 1, 101)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Arrays by (IoU threshold, detection)."""
+
+    trial: Trial
+    label: np.ndarray  # the matched label's row, or -1
+    hit: np.ndarray
+    counted: np.ndarray  # false past the cap, and where the match is an ignored label
+
+    def class_aps(self, weights: np.ndarray) -> np.ndarray:
+        """AP by (weighting, threshold, class) when each image counts `weights[weighting, image]` times.
+
+        NaN for a class without objects. One row of ones gives COCO's AP; a bootstrap gives many rows.
+        """
+        trial, found = self.trial, self.trial.detections
+        labels = trial.labels[~trial.ignored]
+        label_images = {category: rows.to_numpy() for category, rows in labels.groupby("category").image}
+        images, categories = found.image.to_numpy(), found.category.to_numpy()
+        order = np.lexsort((images, -found.score.to_numpy(float), categories))
+        by_class = np.split(order, np.searchsorted(categories[order], np.arange(1, len(trial.classes))))
+        aps = np.full((len(weights), len(self.hit), len(trial.classes)), np.nan)
+        weights = weights.astype(np.int32)
+        for category, own in label_images.items():
+            rows = by_class[category]
+            rows = rows[: np.flatnonzero(self.hit[:, rows].any(axis=0)).max(initial=-1) + 1]
+            for piece in np.array_split(np.arange(len(weights)), 1 + len(weights) * (len(rows) + len(own)) // 20_000_000):
+                objects = weights[piece][:, own].sum(axis=1, keepdims=True)
+                weight = weights[piece][:, images[rows]]
+                seen = weight.cumsum(axis=1, dtype=np.int32)
+                for position, (hit, counted) in enumerate(zip(self.hit[:, rows], self.counted[:, rows], strict=True)):
+                    aps[piece, position, category] = _ap(weight, seen, hit, counted, objects)
+        return aps
+
+
+def _ap(weight: np.ndarray, seen: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: np.ndarray) -> np.ndarray:
+    hits, skipped = np.flatnonzero(hit), np.flatnonzero(~counted)
+    true = weight[:, hits].cumsum(axis=1)
+    passed = np.pad(weight[:, skipped].cumsum(axis=1), ((0, 0), (1, 0)))[:, np.searchsorted(skipped, hits)]
+    precision = true / np.maximum(seen[:, hits] - passed, 1)
+    envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+    reached = np.searchsorted(_RECALLS, true / np.maximum(objects, 1), side="right")
+    ap = (np.diff(reached, prepend=0, axis=1) * envelope).sum(axis=1) / len(_RECALLS)
+    return np.where(objects[:, 0] > 0, ap, np.nan)
+
+
+def match(trial: Trial, shape: Shape = "box", ious: Sequence[float] = COCO_IOUS, pairs: Pairs | None = None) -> Matches:
+    """From the best score down, a detection takes its best free object, ordinary before ignored."""
+    found, crowd = trial.detections, trial.labels.is_crowd.tolist()
+    ranks = found.groupby(["image", "category"]).score.rank(method="first", ascending=False).to_numpy()
+    pairs = trial.pairs(shape) if pairs is None else pairs
+    pairs = pairs.where((ranks[pairs.detection] <= trial.cap) & (pairs.iou >= min(thresholds(ious))))
+    pairs = pairs.where(np.lexsort((-pairs.label, -pairs.iou, trial.ignored[pairs.label], ranks[pairs.detection])))
+    matched = np.full((len(ious), len(found)), -1, np.int32)
+    for position, threshold in enumerate(thresholds(ious)):
+        close = pairs.where(pairs.iou >= threshold)
+        chosen: dict[int, int] = {}
+        taken: set[int] = set()
+        for detection, label in zip(close.detection.tolist(), close.label.tolist(), strict=True):
+            if detection not in chosen and (label not in taken or crowd[label]):
+                chosen[detection] = label
+                taken.add(label)
+        matched[position, list(chosen)] = list(chosen.values())
+    on_ignored = np.append(trial.ignored, False)[matched]
+    return Matches(trial, matched, (matched >= 0) & ~on_ignored, (ranks <= trial.cap) & ~on_ignored)

@@ -1,0 +1,1 @@
+"""One module a label format, each finding, reading and writing its files."""

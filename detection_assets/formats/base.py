@@ -1,0 +1,103 @@
+"""What the formats share."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import pandas as pd
+
+from detection_assets.datasets.annotations import Annotations
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.listing import Listing, stem
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    """One dataset's labels in one format."""
+
+    format: str
+    entries: list[str]  # what a user would give as `path` to choose this set
+    files: list[str]  # every file that its reader opens
+
+
+class Reader(Protocol):
+    def find(self, listing: Listing, chosen: str | None) -> list[LabelSet]:
+        """The label sets in a listing; with `chosen`, those that this file stands for."""
+
+    def read(self, files: list[str], into: Annotations) -> None: ...
+
+
+def folders_of(files: Iterable[str]) -> list[str]:
+    return sorted({file.rpartition(os.sep)[0] for file in files})
+
+
+def names_by_id(entries: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """`{id, name}` entries as a mapping from the id as text. Ids tell apart entries that share a name."""
+    names = {as_text(entry["id"]): as_text(entry.get("name") or entry["id"]) for entry in entries}
+    counts = pd.Series(list(names.values())).value_counts()
+    return {key: name if counts[name] == 1 else f"{name} ({key})" for key, name in names.items()}
+
+
+def as_text(value: Any) -> str:
+    """An id as text, so that `7`, `7.0` and `"7"` are one."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def as_id(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"0|[1-9]\d{0,17}", text) else text
+
+
+def number(text: str) -> float:
+    """A finite number, with a decimal point or comma."""
+    value = float(text.replace(",", "."))
+    if value - value:  # NaN for NaN and the infinities
+        raise ValueError(f"{text!r} is not finite")
+    return value
+
+
+def pixel_count(value: Any) -> int:
+    """A declared width or height, or 0 where there is none. Absurd ones stay absurd, for the limit to refuse."""
+    try:
+        return max(0, min(round(value if isinstance(value, int) else number(str(value))), 2**31))
+    except ValueError:
+        return 0
+
+
+def numeric_ids(ids: Mapping[str, Any], first: int) -> dict[str, int]:
+    """The labels' own ids if they are all distinct whole numbers, else a count from `first`."""
+    if all(isinstance(value, int) for value in ids.values()) and len(set(ids.values())) == len(ids):
+        return dict(ids)
+    return {name: position for position, name in enumerate(ids, first)}
+
+
+def copy_photos(dataset: Dataset, folder: Path, *, by_split: bool) -> Iterator[tuple[Any, Path, list[Any]]]:
+    """Copy each photo under a stem of its own, and yield its row, its copy and its objects' rows."""
+    objects: dict[str, list[Any]] = {image_id: [] for image_id in dataset.images.image_id}
+    for instance in dataset.instances.itertuples():
+        objects[instance.image_id].append(instance)
+    taken: set[str] = set()
+    for image in dataset.images.assign(split=dataset.images.split.fillna("")).itertuples():
+        name = stem(image.path).strip().lstrip("=+-@") or "image"  # a spreadsheet would run those as formulas
+        while name.lower() in taken:
+            name = f"{name}_{image.Index}"
+        taken.add(name.lower())
+        copy = folder / (image.split if by_split else "") / (name + Path(image.path).suffix)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(image.path, copy)
+        yield image, copy, objects[image.image_id]
+
+
+def cannot_hold(dataset: Dataset, *features: str) -> list[str]:
+    """A sentence for each of a format's missing `features` that the dataset uses."""
+    instances = dataset.instances
+    counts = {
+        "masks": instances.rle.notna().sum(),
+        "attributes": (instances.attributes.map(len) > 0).sum(),
+        "crowd flags": instances.is_crowd.sum(),
+        "difficult flags": instances.is_difficult.sum(),
+    }
+    return [f"This format cannot hold {name}: {counts[name]} objects lose theirs." for name in features if counts[name]]

@@ -1,0 +1,152 @@
+"""COCO JSON: boxes, polygons, both RLEs and crowds, with Fashionpedia's attributes."""
+
+import json
+import mmap
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from detection_assets.datasets.annotations import Annotations, MaskKind
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.listing import Listing, split_named, with_suffix
+from detection_assets.datasets.text import UnreadableFile, read_json
+from detection_assets.formats.base import LabelSet, as_id, as_text, copy_photos, names_by_id, numeric_ids, pixel_count
+from detection_assets.geometry import rle
+
+_YES = (1, "1", "true", "True")
+
+
+def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
+    def is_labels(path: str) -> bool:
+        name = os.path.basename(path)
+        if not os.path.getsize(path) or name.startswith(("captions_", "person_keypoints_", "image_info_")):
+            return False
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if data[:20].strip().startswith(b"["):  # a list of results
+                return False
+            return any(data.find(key) >= 0 for key in (b'"file_name"', b'"annotations"', '"file_name"'.encode("utf-16-le")))
+
+    files = with_suffix([chosen], ".json") if chosen else filter(is_labels, with_suffix(listing.files, ".json"))
+    return [LabelSet("coco", group, group) for group in listing.across_splits(files)]
+
+
+def read(files: list[str], into: Annotations) -> None:
+    for file in files:
+        document = read_json(file)
+        try:
+            classes, attributes = names_by_id(document["categories"]), names_by_id(document.get("attributes") or [])
+            images = {as_text(image["id"]): image for image in document["images"]}
+            annotations = list(document.get("annotations") or [])
+        except (KeyError, TypeError, AttributeError):
+            raise UnreadableFile(file, "it needs `images` and `categories`, as lists of objects with an `id`") from None
+        if len(images) < len(document["images"]):
+            raise UnreadableFile(file, "two of its `images` have the same `id`, so their annotations cannot be told apart")
+        if not annotations:  # a list of test images, which are unlabelled and not empty
+            into.report(file, None, "no_annotations", "noted", "it lists images but no annotations, so it is passed over")
+            continue
+        for ids, names in ((into.class_ids, classes), (into.attribute_ids, attributes)):
+            for key in sorted(names, key=lambda key: (len(key), key)):
+                ids.setdefault(names[key], as_id(key))
+        split = split_named(into.listing.relative(file))
+        handles = {
+            key: into.image(
+                str(image.get("file_name") or image.get("coco_url") or key),
+                file,
+                image_id=key,
+                size=(pixel_count(image.get("width")), pixel_count(image.get("height"))),
+                split=split,
+            )
+            for key, image in images.items()
+        }
+        for position, annotation in enumerate(annotations):
+            _read_annotation(annotation, position, file, handles, classes, attributes, into)
+
+
+def _read_annotation(
+    annotation: Any, position: int, file: str, images: dict[str, int], classes: dict[str, str], attributes: dict[str, str], into: Annotations
+) -> None:
+    """Problems give the annotation's id as their line."""
+    image, line = None, position
+    try:
+        if isinstance(own := annotation.get("id"), int) and abs(own) < 2**63:
+            line = own
+        image_id, class_id = as_text(annotation["image_id"]), as_text(annotation["category_id"])
+        if (image := images.get(image_id)) is None:
+            raise ValueError(f"its image_id {image_id} is not in `images`")
+        if class_id not in classes:
+            raise ValueError(f"its category_id {class_id} is not in `categories`")
+        kind, mask = _mask(segmentation, file, line, into) if (segmentation := annotation.get("segmentation")) else (None, None)
+        if written := annotation.get("bbox"):
+            x, y, width, height = map(float, written)
+            box: tuple[float | None, ...] = (x, y, x + width, y + height)
+        elif kind:
+            box = (None,) * 4
+        else:
+            raise ValueError("it has neither a bbox nor a segmentation")
+        ids, area = annotation.get("attribute_ids"), annotation.get("area")
+        into.add(
+            image,
+            classes[class_id],
+            file,
+            line,
+            box,
+            mask_kind=kind,
+            mask=mask,
+            attributes=None if ids is None else [attributes.get(key, key) for key in dict.fromkeys(map(as_text, ids))],
+            is_crowd=annotation.get("iscrowd") in _YES,
+            is_difficult=annotation.get("difficult") in _YES,
+            stated_area=float(area) if isinstance(area, int | float) and area > 0 else None,
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        into.drop(image, file, line, "bad_annotation", f"annotation {line}: {cause}")
+
+
+def _mask(segmentation: Any, file: str, line: int, into: Annotations) -> tuple[MaskKind | None, str | None]:
+    if not into.wants_masks:
+        return None, None
+    if isinstance(segmentation, dict):
+        counts = segmentation["counts"]
+        return ("counts", counts) if isinstance(counts, str) else ("count_list", " ".join(map(as_text, counts)))
+    rings = []
+    for ring in segmentation if isinstance(segmentation[0], list) else [segmentation]:
+        if len(ring) >= 6 and len(ring) % 2 == 0:
+            rings.append(" ".join(map(str, ring)))
+        elif ring:
+            message = f"annotation {line} has a ring of {len(ring)} numbers; a polygon needs three points or more"
+            into.report(file, line, "short_polygon", "dropped", message)
+    return ("polygons", "|".join(rings)) if rings else (None, None)
+
+
+def write(dataset: Dataset, folder: Path) -> list[str]:
+    classes, attributes = numeric_ids(dataset.class_ids, 1), numeric_ids(dataset.attribute_ids, 0)
+    image_ids = numeric_ids({name: as_id(name) for name in dataset.images.image_id}, 1)
+    documents: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"images": [], "annotations": []})
+    for image, copy, objects in copy_photos(dataset, folder / "images", by_split=True):
+        document, image_id = documents[image.split], image_ids[image.image_id]
+        document["images"].append({"id": image_id, "file_name": copy.name, "width": image.width, "height": image.height})
+        for instance in objects:
+            annotation = {
+                "id": instance.Index + 1,
+                "image_id": image_id,
+                "category_id": classes[instance.class_name],
+                "bbox": [instance.x1, instance.y1, instance.x2 - instance.x1, instance.y2 - instance.y1],
+                "area": instance.stated_area if instance.stated_area > 0 else instance.area,
+                "iscrowd": int(instance.is_crowd),
+            }
+            if isinstance(instance.rle, str):
+                annotation["segmentation"] = rle.as_coco(instance.rle, image.height, image.width)
+            if instance.attributes_known:
+                annotation["attribute_ids"] = [attributes[name] for name in instance.attributes]
+            if instance.is_difficult:
+                annotation["difficult"] = 1
+            document["annotations"].append(annotation)
+    names = {"categories": classes, "attributes": attributes}
+    listed = {kind: [{"id": key, "name": name} for name, key in ids.items()] for kind, ids in names.items() if ids}
+    (folder / "annotations").mkdir()
+    for split, document in documents.items():
+        name = f"instances_{split}.json" if split else "instances.json"
+        (folder / "annotations" / name).write_text(json.dumps({"info": {}, **document, **listed}))
+    difficult = dataset.instances.is_difficult.sum()
+    return [f"COCO has no difficult flag: {difficult} objects get a `difficult` key that other tools ignore."] if difficult else []

@@ -1,0 +1,1 @@
+"""Boxes, run-length masks and resizing: pure array code."""

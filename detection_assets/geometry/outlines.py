@@ -1,0 +1,45 @@
+"""A mask as one polygon, for formats that hold nothing else."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from detection_assets.geometry import rle
+
+Point = tuple[int, int]
+
+
+def outline(mask: str, height: int, width: int) -> np.ndarray:
+    """(n, 2) corners along the pixels' edges, which fill to exactly the mask by the even-odd rule.
+
+    Holes and separate pieces are joined by bridges that are walked there and back, and so enclose nothing.
+    """
+    crop, left, top = rle.to_crop(mask, height, width)
+    rings = _rings(np.pad(crop, 1))
+    points = []
+    for ring in rings:
+        home = rings[0][0]
+        elbow = (ring[0][0], home[1])  # bridges follow the pixel grid, where rasterisers do not round
+        points += [elbow, *ring, ring[0], elbow, home] if points else [*ring, home]
+    return np.array(points[:-1] if len(rings) == 1 else points) + np.array([left - 1, top - 1])
+
+
+def _rings(pixels: np.ndarray) -> list[list[Point]]:
+    """The closed borders of a padded mask, by their corners."""
+    onward: dict[Point, list[Point]] = defaultdict(list)
+    # Each side of a pixel that faces background, as (neighbour's offset, start corner, end corner), clockwise.
+    sides = (((0, -1), (0, 0), (1, 0)), ((1, 0), (1, 0), (1, 1)), ((0, 1), (1, 1), (0, 1)), ((-1, 0), (0, 1), (0, 0)))
+    for (dx, dy), start, end in sides:
+        rows, columns = np.nonzero(pixels & ~np.roll(pixels, (-dy, -dx), axis=(0, 1)))
+        for x, y in zip(columns.tolist(), rows.tolist(), strict=True):
+            onward[x + start[0], y + start[1]].append((x + end[0], y + end[1]))
+    rings = []
+    for first in list(onward):
+        path = [first]
+        while onward[path[-1]]:
+            path.append(onward[path[-1]].pop())
+        if len(path) > 1:
+            steps = np.diff(path, axis=0)
+            turns = (steps != np.roll(steps, 1, axis=0)).any(axis=1)
+            rings.append([point for point, turn in zip(path, turns, strict=False) if turn])
+    return rings

@@ -1,0 +1,1 @@
+"""Choosing a device, loading a model and predicting in batches."""

@@ -1,0 +1,1 @@
+"""One package a kind of detector, behind the `Detector` protocol."""

@@ -1,0 +1,104 @@
+"""Any timm model as a feature pyramid."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from detection_assets.errors import UserError
+from detection_assets.settings.card import ModelCard
+
+FROZEN_STRIDE = 4
+FREEZE_NORM = True
+
+# timm warns that the classifier's weights go unused, as they always do here.
+logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
+
+
+def download_error(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"The pretrained weights of `{name}` could not be loaded ({type(error).__name__}: {str(error)[:200]}).\n"
+        "Run once with network access, which caches them; or set `weights:` to a local .safetensors file; "
+        "or choose another `backbone`; or set `pretrained: false` to start from random weights."
+    )
+
+
+def needs_square_input(name: str) -> bool:
+    return bool(getattr(_config(name), "fixed_input_size", False))
+
+
+def _config(name: str) -> Any:
+    if not timm.is_model(name):
+        similar = timm.list_models(f"*{name.partition('.')[0][:6]}*")[:6] or ["resnet18", "convnext_atto"]
+        raise UserError(f"The `backbone` {name!r} is not a timm model. Some that are: {', '.join(similar)}.")
+    try:
+        return timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise UserError(f"The `backbone` {name!r} is not known to timm: {error}") from None
+
+
+class Backbone(nn.Module):
+    """Normalises an image and gives a feature map at each of `strides`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, card: ModelCard, strides: Sequence[int], *, pretrained: bool) -> None:
+        super().__init__()
+        name, config = card.settings.backbone, _config(card.settings.backbone)
+        options: dict[str, Any] = {"features_only": True}
+        self.side = None
+        if needs_square_input(name):
+            patch = 14 if "patch14" in name else 32
+            self.side = options["img_size"] = round(card.image_size / patch) * patch
+        if card.settings.weights and pretrained:
+            options["pretrained_cfg_overlay"] = {"file": str(card.settings.weights), "custom_load": False}
+        try:
+            self.body: Any = timm.create_model(name, pretrained=pretrained, **options)
+        except Exception as error:  # the hub's client raises many kinds
+            raise download_error(name, error) if pretrained else UserError(f"timm cannot build `{name}`: {error}") from None
+        reductions = self.body.feature_info.reduction()
+
+        def nearest(stride: int) -> int:
+            return min(range(len(reductions)), key=lambda level: (abs(math.log(reductions[level] / stride)), -level))
+
+        self.strides, self.levels = list(strides), [nearest(stride) for stride in strides]
+        self.channels = [self.body.feature_info.channels()[level] for level in self.levels]
+        self.register_buffer("mean", 255 * torch.tensor(config.mean if config else [0.5] * 3).view(1, 3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(config.std if config else [0.25] * 3).view(1, 3, 1, 1))
+        self.keeps_statistics = card.settings.pretrained and FREEZE_NORM
+        if card.settings.pretrained and reductions[0] <= FROZEN_STRIDE:
+            self._freeze_through(nearest(FROZEN_STRIDE))
+
+    def _freeze_through(self, level: int) -> None:
+        """Freeze whatever feeds one level. Early layers transfer as they are, and cost the most to train."""
+        parameters = list(self.body.eval().parameters())
+        output = self.body(torch.zeros(1, 3, self.side or 64, self.side or 64))[level]
+        for parameter, gradient in zip(parameters, torch.autograd.grad(output.sum(), parameters, allow_unused=True), strict=True):
+            parameter.requires_grad_(gradient is None)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.body.train(mode and not self.keeps_statistics)  # small batches would only blur pretrained statistics
+        return self
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        height, width = images.shape[-2:]
+        images = (images - self.mean) / self.std
+        features = self.body(_resized(images, self.side, self.side) if self.side else images)
+        if getattr(self.body, "output_fmt", "NCHW") == "NHWC":
+            features = [feature.permute(0, 3, 1, 2) for feature in features]
+        # Transformers have a single stride, so their maps are resampled.
+        return [
+            _resized(features[level], height // stride, width // stride)
+            for level, stride in zip(self.levels, self.strides, strict=True)
+        ]
+
+
+def _resized(maps: Tensor, height: int, width: int) -> Tensor:
+    return maps if maps.shape[-2:] == (height, width) else functional.interpolate(maps, (height, width), mode="bilinear")

@@ -1,0 +1,1 @@
+"""The default detector: anchor-free, on three strides, with dynamic assignment and quality-aware scores."""

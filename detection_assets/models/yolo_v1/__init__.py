@@ -1,0 +1,1 @@
+"""YOLOv1 (Redmon et al., 2016)."""

@@ -1,0 +1,1 @@
+"""The project file, and each kind of model's settings."""

@@ -1,0 +1,46 @@
+"""What all settings share: strict keys, paths that start at the project's folder, and readable errors."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError, ValidationInfo
+from pydantic import model_validator
+
+from detection_assets.errors import UserError
+
+Parsed = TypeVar("Parsed")
+
+
+def _anchor(path: Path, info: ValidationInfo) -> Path:
+    return (Path(info.context or ".") / path.expanduser()).resolve()
+
+
+Location = Annotated[Path, AfterValidator(_anchor)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_choices(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), list(cls.model_fields), n=1)
+                hint = f" (did you mean `{close[0]}`?)" if close else ""
+                raise ValueError(f"unknown key `{key}`{hint}; the keys are {', '.join(cls.model_fields)}")
+        return values
+
+
+def parse(kind: type[Parsed], values: Any, origin: str, folder: Path | None = None) -> Parsed:
+    """Validate `values`, whose relative paths start at `folder`. Errors name `origin` and each bad key."""
+    try:
+        return TypeAdapter(kind).validate_python(values, context=folder)
+    except ValidationError as error:
+        lines = [f"{origin} is not valid:"]
+        for fault in error.errors():
+            where = ".".join(map(str, fault["loc"])) or "top level"
+            given = "" if isinstance(fault["input"], dict) else f" (it is {fault['input']!r})"
+            lines.append(f"  {where}: {fault['msg'].removeprefix('Value error, ')}{given}")
+        raise UserError("\n".join(lines)) from None

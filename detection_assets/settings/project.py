@@ -1,0 +1,135 @@
+"""The project file: where the output goes, the datasets, and their models."""
+
+import os
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+from ruamel.yaml import YAML, YAMLError
+
+from detection_assets.errors import UserError
+from detection_assets.geometry.boxes import COCO_IOUS
+from detection_assets.settings.base import Location, Settings, parse
+from detection_assets.settings.models import AnyModelSettings, GridSettings
+from detection_assets.store.atomic import publishing
+
+# A model's assets and report stand beside its dataset's, so it may not take these names.
+RESERVED_NAMES = ("files", "annotations", "masks", "splits", "audit", "profile", "leaderboard", "champion")
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", name):
+        raise ValueError("a name is ASCII letters and digits, joined by single `_` or `-`")
+    return name
+
+
+def _check_distinct(named: dict[str, Any]) -> dict[str, Any]:
+    seen: dict[str, str] = {}
+    for name in named:  # Dagster turns `-` into `_`, and some file systems ignore case
+        if (twin := seen.setdefault(name.lower().replace("-", "_"), name)) != name:
+            raise ValueError(f"the names `{twin}` and `{name}` are too alike")
+    return named
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+
+
+class DatasetSettings(Settings):
+    path: Location | None = None
+    source: Literal["voc2007", "voc2012", "voc2007+2012"] | None = None
+    format: Literal["rle_csv", "voc", "yolo", "coco", "png_masks", "demo"] | None = None
+    images: Location | None = None
+    unlabelled: Location | None = None
+    missing_labels: Literal["set_aside", "background"] | None = None
+    rle_order: Literal["column", "row"] | None = None
+    size_mismatch: Literal["set_aside", "rescale", "ignore"] = "set_aside"
+    rename_classes: dict[str, str] = {}
+    group_by: re.Pattern[str] | None = None
+    splits: Location | None = None
+    split_seed: int = 0
+    max_dropped: float = Field(0.05, ge=0, le=1)
+    iou_thresholds: list[Annotated[float, Field(gt=0, le=1)]] = Field(list(COCO_IOUS), min_length=1)
+    models: Annotated[dict[Name, AnyModelSettings], AfterValidator(_check_distinct)] = {"grid": GridSettings()}
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if [bool(self.path), bool(self.source), self.format == "demo"].count(True) != 1:
+            raise ValueError("give exactly one of `path`, `source` and `format: demo`")
+        return self
+
+
+class Project(Settings):
+    output: Location = Field(Path("data/store"), validate_default=True)
+    datasets: Annotated[dict[Name, DatasetSettings], AfterValidator(_check_distinct)]
+
+    @field_validator("datasets", mode="before")
+    @classmethod
+    def _empty_section(cls, datasets: Any) -> Any:
+        return {} if datasets is None else datasets
+
+    @model_validator(mode="after")
+    def _no_clashes(self) -> Self:
+        for name, dataset in self.datasets.items():
+            for model in dataset.models:
+                if model.lower() in RESERVED_NAMES:
+                    raise ValueError(f"the model `{model}` of `{name}` takes the name of a dataset's asset")
+            if dataset.path and dataset.path.is_relative_to(self.output):
+                raise ValueError(f"the `path` of `{name}` lies inside `output`, which is never read as input")
+        return self
+
+    @property
+    def model_names(self) -> dict[str, list[str]]:
+        return {name: list(dataset.models) for name, dataset in self.datasets.items()}
+
+
+def project_path() -> Path:
+    return Path(os.environ.get("DETECTION_PROJECT") or "detection.yaml").expanduser().absolute()
+
+
+def load_project(path: Path | None = None) -> Project:
+    path = path or project_path()
+    return parse(Project, _read_yaml(path), str(path), path.parent)
+
+
+def append_dataset(path: Path, name: str, entry: dict[str, Any]) -> None:
+    """Add a dataset's entry to the project file, keeping its comments and order."""
+    document = _read_yaml(path)
+    document["datasets"] = document.get("datasets") or {}
+    document["datasets"][name] = entry
+    parse(Project, document, str(path), path.parent)
+    with publishing(path.resolve()) as draft:
+        _yaml().dump(document, draft)
+
+
+def create_project(folder: Path) -> list[Path]:
+    """Write those of a new project's files that `folder` lacks, and return them."""
+    if (folder / "detection.yaml").exists():
+        raise UserError(f"{folder / 'detection.yaml'} already exists.")
+    folder.mkdir(parents=True, exist_ok=True)
+    starters = sorted(resources.files(__package__).joinpath("starter").iterdir(), key=lambda file: file.name)
+    missing = {folder / file.name: file for file in starters if not (folder / file.name).exists()}
+    for path, starter in missing.items():
+        path.write_bytes(starter.read_bytes())
+    return list(missing)
+
+
+def _yaml() -> YAML:
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 4096
+    return yaml
+
+
+def _read_yaml(path: Path) -> Any:
+    if not path.is_file():
+        raise UserError(
+            f"There is no project file at {path}. Run `detection-assets init`, or set DETECTION_PROJECT."
+        )
+    try:
+        document = _yaml().load(path)
+    except YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{path} must be a YAML mapping with a `datasets` key.")
+    return document

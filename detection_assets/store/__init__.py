@@ -1,0 +1,1 @@
+"""Everything the pipeline writes: fingerprinted artifacts, tables, caches and SQL views."""

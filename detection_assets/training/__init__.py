@@ -1,0 +1,1 @@
+"""The image pack, augmentation and the one training loop."""

@@ -1,0 +1,41 @@
+"""Batches in a seeded order, on the training device."""
+
+import numpy as np
+import torch
+
+from detection_assets.training.pack import Batch, Pack
+
+
+class Feed:
+    def __init__(self, pack: Pack, batch_size: int, device: torch.device, *, fixed_shapes: bool) -> None:
+        self.pack, self.batch_size, self.device = pack, min(batch_size, len(pack)), device
+        self.steps_an_epoch = -(-len(pack) // self.batch_size)
+        self._slots = pack.most_objects if fixed_shapes else None
+        self._epoch = -1
+        self._resident = self._whole_pack() if device.type == "cuda" else None
+
+    def _whole_pack(self) -> Batch | None:
+        """Every image on the GPU, if they take under a quarter of its free memory."""
+        one = self.pack.batch([0], self.pack.most_objects)
+        if sum(tensor.nbytes for tensor in one) * len(self.pack) > torch.cuda.mem_get_info(self.device)[0] / 4:
+            return None
+        whole = Batch(*(tensor.new_empty((len(self.pack), *tensor.shape[1:]), device=self.device) for tensor in one))
+        for start in range(0, len(self.pack), 64):
+            piece = self.pack.batch(range(start, min(start + 64, len(self.pack))), self.pack.most_objects)
+            for held, tensor in zip(whole, piece, strict=True):
+                held[start : start + 64] = tensor
+        return whole
+
+    def __getitem__(self, step: int) -> Batch:
+        """A step's batch. An epoch's last is filled up from its first, so that all have one shape."""
+        epoch, number = divmod(step, self.steps_an_epoch)
+        if epoch != self._epoch:
+            order = np.random.default_rng([self.pack.card.settings.seed, epoch]).permutation(len(self.pack))
+            order = torch.from_numpy(np.resize(order, (self.steps_an_epoch, self.batch_size)))
+            self._epoch, self._order = epoch, order.to(self.device) if self._resident else order
+        if self._resident:
+            return Batch(*(tensor[self._order[number]] for tensor in self._resident))
+        batch = self.pack.batch(self._order[number].tolist(), self._slots)
+        if self.device.type == "cuda":
+            return Batch(*(tensor.pin_memory().to(self.device, non_blocking=True) for tensor in batch))
+        return Batch(*(tensor.to(self.device) for tensor in batch))

@@ -1,0 +1,144 @@
+"""The one training loop."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detection_assets.errors import UserError
+from detection_assets.inference.devices import Hardware
+from detection_assets.models.base import Detector
+from detection_assets.settings.models import ModelSettings
+from detection_assets.training.checkpoints import Checkpoints, Epoch, TrainingState
+from detection_assets.training.feed import Feed
+from detection_assets.training.pack import Pack
+from detection_assets.training.progress import Progress
+from detection_assets.training.step import Stepper
+
+_VALIDATION_SHARE = 0.06  # of a time budget
+_STEPS_BETWEEN_WAITS = 16  # a GPU's queue is drained this often, so that the clock tells the truth
+
+
+@dataclass(frozen=True)
+class Trained:
+    detector: Detector  # with the best epoch's averaged weights
+    last_weights: dict[str, Tensor]
+    state: TrainingState
+
+
+def batch_size_for(settings: ModelSettings, images: int) -> int:
+    """Small sets want many steps, and large ones can afford steadier ones."""
+    return settings.batch_size or (8 if images < 2_000 else 16 if images < 20_000 else 32)
+
+
+def epochs_for(settings: ModelSettings, images: int) -> int | None:
+    """None under a time budget. By default, enough to see 15,000 images, within 12 to 100 epochs."""
+    return None if settings.minutes else settings.epochs or min(max(round(15_000 / images), 12), 100)
+
+
+def train(
+    detector: Detector,
+    pack: Pack,
+    validate: Callable[[Detector], float],
+    hardware: Hardware,
+    progress: Progress,
+    *,
+    checkpoint: Path | None = None,
+    spent: float = 0.0,
+    budget_share: float = 1.0,
+) -> Trained:
+    """Train for `budget_share` of the card's budget, of which `spent` seconds went on setting up.
+
+    An existing `checkpoint` is resumed. `validate` gives a detector's AP, by which the best epoch is kept.
+    """
+    called, settings = time.monotonic(), detector.card.settings
+    stepper, checkpoints = Stepper(detector, hardware), Checkpoints(checkpoint)
+    feed = Feed(pack, batch_size_for(settings, len(pack)), hardware.device, fixed_shapes=stepper.replays)
+    epochs = epochs_for(settings, len(pack))
+    steps = math.ceil(epochs * budget_share) * feed.steps_an_epoch if epochs else None
+    state, best = checkpoints.restore(stepper)
+    if state.step:
+        progress.say(f"Resuming after {len(state.epochs)} epochs, from {checkpoint}")
+    origin = called - (state.seconds or spent)
+    setting_up = 0 if state.step else time.monotonic() - origin
+
+    def share_done() -> float:
+        if steps:
+            return state.step / steps
+        usable = 60 * (settings.minutes or 0) * budget_share - state.last_validation_seconds - setting_up
+        return min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1
+
+    losses: list[Tensor] = []
+    lap = time.monotonic()
+    while not state.finished:
+        torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(1)[0]))
+        losses.append(stepper(feed[state.step], share_done(), state.step))
+        state.step += 1
+        state.finished = share_done() >= 1
+        epoch_ended = state.finished or state.step % feed.steps_an_epoch == 0
+        saving = not state.finished and checkpoints.due(epoch_ended=epoch_ended)
+        if epoch_ended or saving or len(losses) >= _STEPS_BETWEEN_WAITS:
+            _take_losses(state, losses, settings)
+            state.epoch_seconds += time.monotonic() - lap
+            lap = time.monotonic()
+        progress.advance(share_done(), time.monotonic() - origin)
+        if epoch_ended:
+            affordable = steps or state.validation_seconds <= _VALIDATION_SHARE * (lap - origin)
+            ap = _validated(state, validate, stepper.averaged) if affordable or state.finished else None
+            if ap is not None and ap >= state.best_ap:
+                state.best_ap, state.best_epoch, best = ap, len(state.epochs) + 1, _copied(stepper.averaged)
+            _end_epoch(state, feed, ap)
+        state.seconds = time.monotonic() - origin
+        if saving:
+            checkpoints.save(state, stepper, best)
+        if epoch_ended:
+            progress.epoch_ended(state.epochs)
+            lap = time.monotonic()
+    if stepper.pieces > 1:
+        progress.say(f"Each batch was cut into {stepper.pieces} parts to fit in the GPU's memory")
+    last = _copied(stepper.averaged)
+    stepper.averaged.load_state_dict(best)
+    return Trained(stepper.averaged, last, state)
+
+
+def _take_losses(state: TrainingState, losses: list[Tensor], settings: ModelSettings) -> None:
+    """Move the recent losses into the epoch's mean. One bad batch is skipped, but a run of them is an error."""
+    finite = [loss for loss in torch.stack(losses).tolist() if math.isfinite(loss)]
+    if len(finite) < len(losses) / 2:
+        raise UserError(
+            f"The loss has stopped being finite at step {state.step}. "
+            f"Lower `learning_rate` (now {settings.learning_rate:g}), or set `precision: float32`."
+        )
+    state.epoch_loss += sum(finite) / len(finite) * len(losses)
+    state.epoch_steps += len(losses)
+    losses.clear()
+
+
+def _validated(state: TrainingState, validate: Callable[[Detector], float], detector: Detector) -> float:
+    started = time.monotonic()
+    ap = validate(detector)
+    state.last_validation_seconds = time.monotonic() - started
+    state.validation_seconds += state.last_validation_seconds
+    return ap
+
+
+def _end_epoch(state: TrainingState, feed: Feed, ap: float | None) -> None:
+    state.epochs.append(
+        Epoch(
+            epoch=len(state.epochs) + 1,
+            seconds=state.epoch_seconds + (0 if ap is None else state.last_validation_seconds),
+            images_per_second=state.epoch_steps * feed.batch_size / state.epoch_seconds,
+            loss=state.epoch_loss / state.epoch_steps,
+            val_ap=ap,
+        )
+    )
+    state.epoch_seconds = state.epoch_loss = state.epoch_steps = 0
+
+
+def _copied(detector: Detector) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in detector.state_dict().items()}

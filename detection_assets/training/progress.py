@@ -1,0 +1,46 @@
+"""Telling the user how a training goes: one line an epoch, and a bar only on a terminal."""
+
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+import rich.console
+import rich.progress
+
+from detection_assets.store import tables
+from detection_assets.training.checkpoints import Epoch
+
+
+class Progress:
+    """`epochs_table`, if given, is rewritten after each epoch, for the `epochs` view."""
+
+    def __init__(self, say: Callable[[str], None] = print, epochs_table: Path | None = None) -> None:
+        self.say, self._epochs_table = say, epochs_table
+        self._left = timedelta()
+        # Bars in captured logs have frozen Dagster's UI.
+        self._bar = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        self._task = self._bar.add_task("Training", total=1)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.stop()
+
+    def advance(self, share: float, seconds: float) -> None:
+        self._left = timedelta(seconds=round(seconds * (1 - share) / max(share, 1e-6)))
+        self._bar.update(self._task, completed=share)
+
+    def epoch_ended(self, epochs: list[Epoch]) -> None:
+        if self._epochs_table:
+            write_epochs(self._epochs_table, epochs)
+        last = epochs[-1]
+        ap = "" if last.val_ap is None else f", val AP {last.val_ap:.3f}"
+        self.say(f"Epoch {last.epoch}: loss {last.loss:.3f}{ap}, {last.images_per_second:.0f} images/s, ETA {self._left}")
+
+
+def write_epochs(path: Path, epochs: list[Epoch]) -> None:
+    tables.write_table(path, tables.from_rows((epoch.model_dump().values() for epoch in epochs), tables.EPOCHS))
