@@ -65,7 +65,8 @@ class Annotations:
         elif self._need_photos:
             self.report(file, line, "missing_image", "dropped", f"no image was found for {reference}")
         split = split or (path and self.listing.split_of_folder(path))
-        self._images.append([image_id or stem(path or reference), path, *size, split, file, line, 0])
+        known_as = path or (None if self._need_photos else reference)
+        self._images.append([image_id or stem(path or reference), known_as, *size, split, file, line, 0])
         return len(self._images) - 1
 
     def _again(self, image: int, file: str, line: int | None) -> int:
@@ -94,10 +95,8 @@ class Annotations:
         stated_area: float | None = None,
     ) -> None:
         """Add an object. `relative` coordinates are fractions of the image; `attributes` of None are unknown."""
-        known = attributes is not None
-        self._rows.append(
-            (image, class_name, file, line, *box, relative, mask_kind, mask, attributes or (), known, is_crowd, is_difficult, stated_area)
-        )  # fmt: skip
+        traits = (attributes or (), attributes is not None, is_crowd, is_difficult, stated_area)
+        self._rows.append((image, class_name, file, line, *box, relative, mask_kind, mask, *traits))
         self._bytes += len(mask or "")
         if len(self._rows) >= _FLUSH_ROWS or self._bytes >= _FLUSH_BYTES:
             self._flush()
@@ -147,7 +146,9 @@ class Annotations:
 
     def _account_for_other_photos(self, background: bool) -> dict[str, int]:
         """Keep or report photos that lie among labelled ones. Returns the folders that hold no labelled photo."""
-        labelled_folders = {str(up) for folder in set(map(os.path.dirname, self._by_photo)) for up in (folder, *Path(folder).parents)}
+        labelled_folders = {
+            str(up) for folder in set(map(os.path.dirname, self._by_photo)) for up in (folder, *Path(folder).parents)
+        }
         unlabelled: Counter[str] = Counter()
         for photo in self.listing.photos if self._by_photo else ():
             if photo in self._by_photo:

@@ -65,17 +65,23 @@ def audit(
     names = pd.concat(
         [
             of_kind("look_alike_class")[["file", "message"]],
-            pd.DataFrame({"file": "", "message": [f"{name!r} has only {count} objects" for name, count in rare.items()]}),
+            pd.DataFrame(
+                {"file": "", "message": [f"{name!r} has only {count} objects" for name, count in rare.items()]}
+            ),
         ]
     )
     absent = by_split[(by_split == 0).any(axis=1)].reset_index()
     return [
-        Finding("usable_data", len(objects) > 0, f"{len(dataset.images)} usable images hold {len(objects)} objects", []),
+        Finding(
+            "usable_data", len(objects) > 0, f"{len(dataset.images)} usable images hold {len(objects)} objects", []
+        ),
         _labels_dropped(problems, losses, max_dropped),
         Finding(
             "splits_filled",
             not empty,
-            f"{' and '.join(empty)} would hold no objects: add images, or loosen `group_by`" if empty else "train and val hold objects",
+            f"{' and '.join(empty)} would hold no objects: add images, or loosen `group_by`"
+            if empty
+            else "train and val hold objects",
             [],
         ),
         shrinkage,
@@ -89,7 +95,12 @@ def audit(
 
 def _listed(name: str, offenders: pd.DataFrame, summary: str, passed: bool | None = None) -> Finding:
     shown = offenders.head(100).astype(object)
-    return Finding(name, offenders.empty if passed is None else passed, summary, shown.where(shown.notna(), None).to_dict("records"))
+    return Finding(
+        name,
+        offenders.empty if passed is None else passed,
+        summary,
+        shown.where(shown.notna(), None).to_dict("records"),
+    )
 
 
 def _labels_dropped(problems: pd.DataFrame, losses: Mapping[str, int], max_dropped: float) -> Finding:

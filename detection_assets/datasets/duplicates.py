@@ -7,6 +7,8 @@ from PIL import Image
 
 from detection_assets.datasets.images import UnreadableImage, load_image
 
+Pairs = list[tuple[int, int]]
+
 _SIDE = 32
 _BANDS, _BAND_BITS, _NEIGHBOURS = 12, 16, 6
 
@@ -20,9 +22,10 @@ def thumbnail(path: str) -> bytes:
     return Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BOX).tobytes()
 
 
-def similar_pairs(thumbnails: Sequence[bytes]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+def similar_pairs(thumbnails: Sequence[bytes]) -> tuple[Pairs, Pairs]:
     """Pairs of positions that show the same picture, and pairs that are nearly the same."""
-    same, near = [], []
+    same: Pairs = []
+    near: Pairs = []
     pairs = _candidates(thumbnails)
     for start in range(0, len(pairs), 2048):
         batch = pairs[start : start + 2048]

@@ -141,7 +141,7 @@ def _names_masks(folder: str) -> bool:
 def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | None] = ()) -> Listing:
     """List the dataset at `path`, a folder or a label file, whose photos may lie apart in `images`."""
     if not path.exists():
-        raise UserError(f"The dataset's path {path} does not exist.")
+        raise UserError(f"The path {path} does not exist.")
     skip = list(skip)
     root = path if path.is_dir() else path.parent
     files = scan(root, skip)

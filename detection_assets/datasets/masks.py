@@ -21,7 +21,11 @@ Problems = list[Problem]
 
 
 def decode_labels(
-    source: Path, facts: dict[str, Any], photos: Mapping[str, dict[str, Any]] | None, settings: DatasetSettings, target: Path
+    source: Path,
+    facts: dict[str, Any],
+    photos: Mapping[str, dict[str, Any]] | None,
+    settings: DatasetSettings,
+    target: Path,
 ) -> dict[str, Any]:
     """Turn the annotations in `source` into `images`, `instances` and `problems` tables in `target`.
 
@@ -46,7 +50,13 @@ def decode_labels(
         _report(problems, instances[instances.rle.isna()], "box_without_mask", "noted", "it has a box but no mask")
 
     emptied = images.usable & (written + images.lost > 0) & ~images.index.isin(instances.image)
-    _report(problems, images[emptied], "no_usable_labels", "dropped", "{image_id} is set aside: none of its labels is usable")
+    _report(
+        problems,
+        images[emptied],
+        "no_usable_labels",
+        "dropped",
+        "{image_id} is set aside: none of its labels is usable",
+    )
     images = images[images.usable & ~emptied]
     instances["image_id"] = images.image_id.loc[instances.image].array
     tables.write_table(target / "images.parquet", images, tables.IMAGES)
@@ -103,7 +113,13 @@ def _check_images(
         _report(problems, images[differs], "size_mismatch", "dropped", message)
         usable &= ~differs
     else:
-        _report(problems, images[differs], "size_mismatch", "repaired", f"{message}`size_mismatch` is {settings.size_mismatch}")
+        _report(
+            problems,
+            images[differs],
+            "size_mismatch",
+            "repaired",
+            f"{message}`size_mismatch` is {settings.size_mismatch}",
+        )
     own_size = ~declared | (settings.size_mismatch == "ignore")
     images["label_width"] = images.label_width.mask(own_size, images.width)
     images["label_height"] = images.label_height.mask(own_size, images.height)
@@ -146,7 +162,7 @@ def _decode(labels: pd.DataFrame, row_major: bool, problems: Problems) -> pd.Dat
     decoded: dict[int, dict[str, Any]] = {}
     for row, *values in zip(masked.tolist(), *(labels[name].iloc[masked].tolist() for name in columns), strict=True):
         try:
-            decoded[row] = _decode_mask(row_major, *values)
+            decoded[row] = decode_mask(row_major, *values)
         except ValueError as error:
             faults[row] = str(error)
     if decoded:
@@ -171,9 +187,10 @@ def _decode(labels: pd.DataFrame, row_major: bool, problems: Problems) -> pd.Dat
     return labels.loc[kept, ["image", "file", "line", *tables.INSTANCES.names[1:]]]
 
 
-def _decode_mask(
+def decode_mask(
     row_major: bool, kind: str, text: str, relative: bool, height: int, width: int, label_height: int, label_width: int
 ) -> dict[str, Any]:
+    """A written mask, measured on an image of the label's size, in COCO's form at the image's own size."""
     if not height * width:
         raise ValueError("its mask needs the image's size, which neither the labels nor an image give")
     if kind == "polygons":
@@ -203,7 +220,13 @@ def _settle_classes(
     written = instances.class_name
     instances["class_name"] = written.map(names).astype(str)
     respelt = (written != instances.class_name) & ~written.isin(renames)
-    _report(problems, instances.assign(written=written)[respelt], "class_spelling", "repaired", "{written!r} is read as {class_name!r}")
+    _report(
+        problems,
+        instances.assign(written=written)[respelt],
+        "class_spelling",
+        "repaired",
+        "{written!r} is read as {class_name!r}",
+    )
     for rare, common in class_names.look_alikes(instances.class_name.value_counts().to_dict()):
         rows = instances[instances.class_name == rare].head(20).assign(common=common)
         message = "{class_name!r} looks like {common!r}; if it is a typo, `rename_classes` mends it"
@@ -218,6 +241,8 @@ def _without_repeats(instances: pd.DataFrame, problems: Problems) -> tuple[pd.Da
     """The instances less exact copies, which no detector could find twice, and the number of those."""
     keys = ["image", "class_name", *XYXY, "area", "is_crowd", "is_difficult"]
     suspects = instances[instances.duplicated(keys, keep=False)]
-    repeats = suspects[suspects.assign(attributes=suspects.attributes.map(tuple)).duplicated([*keys, "rle", "attributes"])]
+    repeats = suspects[
+        suspects.assign(attributes=suspects.attributes.map(tuple)).duplicated([*keys, "rle", "attributes"])
+    ]
     _report(problems, repeats, "repeated_object", "repaired", "a second, identical {class_name} is removed")
     return instances.drop(repeats.index), len(repeats)

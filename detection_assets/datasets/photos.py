@@ -2,10 +2,14 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
 
 from detection_assets.datasets.images import IMAGE_SUFFIXES
-from detection_assets.datasets.listing import Listing, folded, split_named, stem
+from detection_assets.datasets.listing import Listing, folded, list_dataset, split_named, stem
+from detection_assets.errors import UserError
 
 
 class PhotoIndex:
@@ -39,6 +43,18 @@ class PhotoIndex:
 
         best = max(map(fit, candidates))
         return [photo for photo in candidates if fit(photo) == best]
+
+
+def list_images(places: Iterable[Path]) -> pd.DataFrame:
+    """The `image_id` and `path` of each image in the given files and folders."""
+    paths: list[str] = []
+    for place in map(Path.absolute, places):
+        found = [str(place)] if place.is_file() else list_dataset(place).photos
+        if not found:
+            raise UserError(f"No images were found in {place}.")
+        paths += found
+    paths = list(dict.fromkeys(paths))
+    return pd.DataFrame({"image_id": distinct_ids(list(map(stem, paths)), paths), "path": paths})
 
 
 def photo_key(reference: str) -> str:

@@ -14,7 +14,9 @@ SMALLEST_SIDE = 4  # input pixels; half a cell of the finest grid
 
 def object_sides(objects: pd.DataFrame) -> np.ndarray:
     """Each box's geometric mean side, as a share of its image's longer side."""
-    return np.sqrt(box_area(objects[XYXY].to_numpy(float))) / objects[["width", "height"]].to_numpy(float).max(axis=1, initial=0)
+    return np.sqrt(box_area(objects[XYXY].to_numpy(float))) / objects[["width", "height"]].to_numpy(float).max(
+        axis=1, initial=0
+    )
 
 
 def suggested_image_size(dataset: Dataset) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.duplicates import similar_pairs
+from detection_assets.datasets.duplicates import Pairs, similar_pairs
 from detection_assets.datasets.listing import split_named, stem
 from detection_assets.datasets.text import column_key, csv_rows
 from detection_assets.errors import UserError
@@ -20,8 +20,6 @@ from detection_assets.store.tables import SPLITS, Problem
 
 SHARES = {"train": 0.70, "val": 0.15, "test": 0.15}
 _VAL_FROM_TRAIN = {"train": 0.85, "val": 0.15}
-
-Pairs = list[tuple[int, int]]
 
 
 def read_split_file(path: Path) -> dict[str, str]:

@@ -33,7 +33,9 @@ def evaluate(trial: Trial, shape: Shape = "box", ious: Sequence[float] = COCO_IO
         iscrowd=labels.is_crowd.to_numpy(bool),
         segmentation=list(trial.masks(labels)) if shape == "mask" else None,
     )
-    rows = np.column_stack([found.image, to_xywh(found[XYXY].to_numpy(float)), found.score, found.category]).astype(float)
+    rows = np.column_stack([found.image, to_xywh(found[XYXY].to_numpy(float)), found.score, found.category]).astype(
+        float
+    )
     masks = trial.masks(found) if shape == "mask" else None
     results = truth.load_res(rows, segmentation=list(masks) if masks else None)
     if masks:

@@ -21,6 +21,11 @@ class Matches:
     hit: np.ndarray
     counted: np.ndarray  # false past the cap, and where the match is an ignored label
 
+    @classmethod
+    def of(cls, trial: Trial, label: np.ndarray, within_cap: np.ndarray) -> "Matches":
+        on_ignored = np.append(trial.ignored, False)[label]  # the last entry serves -1
+        return cls(trial, label, (label >= 0) & ~on_ignored, within_cap & ~on_ignored)
+
     def class_aps(self, weights: np.ndarray) -> np.ndarray:
         """AP by (weighting, threshold, class) when each image counts `weights[weighting, image]` times.
 
@@ -37,7 +42,9 @@ class Matches:
         for category, own in label_images.items():
             rows = by_class[category]
             rows = rows[: np.flatnonzero(self.hit[:, rows].any(axis=0)).max(initial=-1) + 1]
-            for piece in np.array_split(np.arange(len(weights)), 1 + len(weights) * (len(rows) + len(own)) // 20_000_000):
+            for piece in np.array_split(
+                np.arange(len(weights)), 1 + len(weights) * (len(rows) + len(own)) // 20_000_000
+            ):
                 objects = weights[piece][:, own].sum(axis=1, keepdims=True)
                 weight = weights[piece][:, images[rows]]
                 seen = weight.cumsum(axis=1, dtype=np.int32)
@@ -57,12 +64,25 @@ def _ap(weight: np.ndarray, seen: np.ndarray, hit: np.ndarray, counted: np.ndarr
     return np.where(objects[:, 0] > 0, ap, np.nan)
 
 
-def match(trial: Trial, shape: Shape = "box", ious: Sequence[float] = COCO_IOUS, pairs: Pairs | None = None) -> Matches:
+def score_ranks(trial: Trial) -> np.ndarray:
+    """Each detection's place, from 1, among those of its image and class."""
+    return trial.detections.groupby(["image", "category"]).score.rank(method="first", ascending=False).to_numpy(float)
+
+
+def match(
+    trial: Trial,
+    shape: Shape = "box",
+    ious: Sequence[float] = COCO_IOUS,
+    pairs: Pairs | None = None,
+    *,
+    capped: bool = True,
+) -> Matches:
     """From the best score down, a detection takes its best free object, ordinary before ignored."""
     found, crowd = trial.detections, trial.labels.is_crowd.tolist()
-    ranks = found.groupby(["image", "category"]).score.rank(method="first", ascending=False).to_numpy()
+    ranks = score_ranks(trial)
+    within_cap = ranks <= (trial.cap if capped else np.inf)
     pairs = trial.pairs(shape) if pairs is None else pairs
-    pairs = pairs.where((ranks[pairs.detection] <= trial.cap) & (pairs.iou >= min(thresholds(ious))))
+    pairs = pairs.where(within_cap[pairs.detection] & (pairs.iou >= min(thresholds(ious))))
     pairs = pairs.where(np.lexsort((-pairs.label, -pairs.iou, trial.ignored[pairs.label], ranks[pairs.detection])))
     matched = np.full((len(ious), len(found)), -1, np.int32)
     for position, threshold in enumerate(thresholds(ious)):
@@ -74,5 +94,4 @@ def match(trial: Trial, shape: Shape = "box", ious: Sequence[float] = COCO_IOUS,
                 chosen[detection] = label
                 taken.add(label)
         matched[position, list(chosen)] = list(chosen.values())
-    on_ignored = np.append(trial.ignored, False)[matched]
-    return Matches(trial, matched, (matched >= 0) & ~on_ignored, (ranks <= trial.cap) & ~on_ignored)
+    return Matches.of(trial, matched, within_cap)

@@ -11,7 +11,9 @@ from detection_assets.evaluation.matching import Matches
 _FEWEST_OBJECTS = 5  # below this, a class's own best threshold is noise
 
 
-def best_threshold(scores: np.ndarray, correct: np.ndarray, positives: int, precision: float | None = None) -> float | None:
+def best_threshold(
+    scores: np.ndarray, correct: np.ndarray, positives: int, precision: float | None = None
+) -> float | None:
     """The threshold of best F1, or of most recall at a `precision`. None where nothing is correct."""
     if not correct.any():
         return None
@@ -35,7 +37,11 @@ def choose_thresholds(matches: Matches, precision: float | None = None) -> dict[
         return best_threshold(rows.score.to_numpy(float), rows.hit.to_numpy(bool), positives, precision)
 
     pooled = choose(found, objects.sum()) or 0.5
-    own = {name: choose(rows, objects[name]) for name, rows in found.groupby("class_name") if objects.get(name, 0) >= _FEWEST_OBJECTS}
+    own = {
+        name: choose(rows, objects[name])
+        for name, rows in found.groupby("class_name")
+        if objects.get(name, 0) >= _FEWEST_OBJECTS
+    }
     return {name: own.get(name) or pooled for name in trial.classes}
 
 
@@ -52,7 +58,9 @@ def operating_points(matches: Matches, thresholds: Mapping[str, float]) -> pd.Da
         "hits": trial.detections.category[kept & matches.hit[0]],
         "false_alarms": trial.detections.category[kept & ~matches.hit[0]],
     }
-    points = pd.DataFrame({name: np.bincount(rows, minlength=len(trial.classes)) for name, rows in counts.items()}, index=trial.classes)
+    points = pd.DataFrame(
+        {name: np.bincount(rows, minlength=len(trial.classes)) for name, rows in counts.items()}, index=trial.classes
+    )
     return points.assign(
         score_threshold=pd.Series(thresholds, dtype=float),
         precision=points.hits / (points.hits + points.false_alarms),

@@ -1,5 +1,7 @@
 """Labels and detections side by side, as every protocol takes them."""
 
+import copy
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -32,7 +34,20 @@ class Trial:
     Both tables gain `image` and `category`, the positions in `images` and `classes`.
     """
 
-    def __init__(self, dataset: Dataset, detections: pd.DataFrame) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        detections: pd.DataFrame,
+        *,
+        masks: bool | None = None,
+        described: Collection[str] | None = None,
+    ) -> None:
+        """What the detector can do is read off its detections, unless `masks` and `described` say.
+
+        `described` names the classes that carry attributes, and is empty for a detector without them.
+        """
+        self._with_masks = bool(len(detections) and detections.rle.notna().all()) if masks is None else masks
+        self._described = described
         # In the order of their ids, which is how COCO's evaluator breaks ties between images.
         ids = dataset.images.image_id.tolist()
         order = sorted(range(len(ids)), key=lambda row: natural_order(ids[row]))
@@ -42,12 +57,19 @@ class Trial:
         self.labels, self.detections = self._numbered(dataset.instances), self._numbered(detections)
         self._pairs: dict[tuple[Any, ...], Pairs] = {}
 
+    def with_detections(self, kept: np.ndarray) -> "Trial":
+        other = copy.copy(self)
+        other.detections, other._pairs = self.detections[kept].reset_index(drop=True), {}
+        return other
+
     def _numbered(self, rows: pd.DataFrame) -> pd.DataFrame:
         def positions(column: pd.Series, among: Any) -> np.ndarray:
             codes, distinct = pd.factorize(column)
             return pd.Index(among).get_indexer(distinct)[codes]
 
-        rows = rows.assign(image=positions(rows.image_id, self.images.image_id), category=positions(rows.class_name, self.classes))
+        rows = rows.assign(
+            image=positions(rows.image_id, self.images.image_id), category=positions(rows.class_name, self.classes)
+        )
         return rows[rows.image >= 0].reset_index(drop=True)
 
     @cached_property
@@ -63,8 +85,16 @@ class Trial:
     @property
     def shapes(self) -> list[Shape]:
         """What can be scored. Masks need one on every label, or the labels without would count as misses."""
-        masked = all(len(rows) and rows.rle.notna().all() for rows in (self.labels, self.detections))
-        return ["box", "mask"] if masked else ["box"]
+        return ["box", "mask"] if self._with_masks and self.labels.rle.notna().all() else ["box"]
+
+    @cached_property
+    def described_classes(self) -> Collection[str]:
+        """The classes whose attributes are scored."""
+        if self._described is not None:
+            return self._described
+        if not self.attributes or not self.detections.attributes.map(len).any():
+            return []
+        return self.labels.class_name[self.labels.attributes.map(len) > 0].unique().tolist()
 
     def masks(self, rows: pd.DataFrame) -> list[dict[str, Any]]:
         sizes = self.images[["height", "width"]].to_numpy()[rows.image].tolist()
@@ -76,8 +106,8 @@ class Trial:
         key = (shape, crowd.any(), any_class)
         if key not in self._pairs:
             stride = 0 if any_class else self.images.shape[0]
-            groups = [(rows.category * stride + rows.image).to_numpy() for rows in (self.detections, self.labels)]
-            pieces = (self._mask_pairs if shape == "mask" else self._box_pairs)(*groups, crowd)
+            found, truth = ((rows.category * stride + rows.image).to_numpy() for rows in (self.detections, self.labels))
+            pieces = (self._mask_pairs if shape == "mask" else self._box_pairs)(found, truth, crowd)
             nothing = Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
             self._pairs[key] = Pairs(*map(np.concatenate, zip(nothing, *pieces, strict=True)))
         return self._pairs[key]

@@ -23,7 +23,9 @@ def recognise(path: Path, listing: Listing, only: str | None = None) -> LabelSet
     """The one label set at `path`, among those of the format `only` if that is given."""
     chosen = str(path) if path.is_file() else None
     try:
-        found = [each for name, reader in READERS.items() if only in (None, name) for each in reader.find(listing, chosen)]
+        found = [
+            each for name, reader in READERS.items() if only in (None, name) for each in reader.find(listing, chosen)
+        ]
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if len(found) == 1:

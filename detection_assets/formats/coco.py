@@ -25,7 +25,9 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if data[:20].strip().startswith(b"["):  # a list of results
                 return False
-            return any(data.find(key) >= 0 for key in (b'"file_name"', b'"annotations"', '"file_name"'.encode("utf-16-le")))
+            return any(
+                data.find(key) >= 0 for key in (b'"file_name"', b'"annotations"', '"file_name"'.encode("utf-16-le"))
+            )
 
     files = with_suffix([chosen], ".json") if chosen else filter(is_labels, with_suffix(listing.files, ".json"))
     return [LabelSet("coco", group, group) for group in listing.across_splits(files)]
@@ -35,15 +37,19 @@ def read(files: list[str], into: Annotations) -> None:
     for file in files:
         document = read_json(file)
         try:
-            classes, attributes = names_by_id(document["categories"]), names_by_id(document.get("attributes") or [])
+            classes, attributes = (names_by_id(document["categories"]), names_by_id(document.get("attributes") or []))
             images = {as_text(image["id"]): image for image in document["images"]}
             annotations = list(document.get("annotations") or [])
         except (KeyError, TypeError, AttributeError):
             raise UnreadableFile(file, "it needs `images` and `categories`, as lists of objects with an `id`") from None
         if len(images) < len(document["images"]):
-            raise UnreadableFile(file, "two of its `images` have the same `id`, so their annotations cannot be told apart")
+            raise UnreadableFile(
+                file, "two of its `images` have the same `id`, so their annotations cannot be told apart"
+            )
         if not annotations:  # a list of test images, which are unlabelled and not empty
-            into.report(file, None, "no_annotations", "noted", "it lists images but no annotations, so it is passed over")
+            into.report(
+                file, None, "no_annotations", "noted", "it lists images but no annotations, so it is passed over"
+            )
             continue
         for ids, names in ((into.class_ids, classes), (into.attribute_ids, attributes)):
             for key in sorted(names, key=lambda key: (len(key), key)):
@@ -64,7 +70,13 @@ def read(files: list[str], into: Annotations) -> None:
 
 
 def _read_annotation(
-    annotation: Any, position: int, file: str, images: dict[str, int], classes: dict[str, str], attributes: dict[str, str], into: Annotations
+    annotation: Any,
+    position: int,
+    file: str,
+    images: dict[str, int],
+    classes: dict[str, str],
+    attributes: dict[str, str],
+    into: Annotations,
 ) -> None:
     """Problems give the annotation's id as their line."""
     image, line = None, position
@@ -76,8 +88,14 @@ def _read_annotation(
             raise ValueError(f"its image_id {image_id} is not in `images`")
         if class_id not in classes:
             raise ValueError(f"its category_id {class_id} is not in `categories`")
-        kind, mask = _mask(segmentation, file, line, into) if (segmentation := annotation.get("segmentation")) else (None, None)
-        if written := annotation.get("bbox"):
+        segmentation, written = annotation.get("segmentation"), annotation.get("bbox")
+        kind, mask, short = (
+            parse_segmentation(segmentation) if segmentation and (into.wants_masks or not written) else (None, None, [])
+        )
+        for length in short:
+            message = f"annotation {line} has a ring of {length} numbers; a polygon needs three points or more"
+            into.report(file, line, "short_polygon", "dropped", message)
+        if written:
             x, y, width, height = map(float, written)
             box: tuple[float | None, ...] = (x, y, x + width, y + height)
         elif kind:
@@ -103,20 +121,15 @@ def _read_annotation(
         into.drop(image, file, line, "bad_annotation", f"annotation {line}: {cause}")
 
 
-def _mask(segmentation: Any, file: str, line: int, into: Annotations) -> tuple[MaskKind | None, str | None]:
-    if not into.wants_masks:
-        return None, None
+def parse_segmentation(segmentation: Any) -> tuple[MaskKind | None, str | None, list[int]]:
+    """A mask's kind and text, and the lengths of the rings that are no polygons."""
     if isinstance(segmentation, dict):
         counts = segmentation["counts"]
-        return ("counts", counts) if isinstance(counts, str) else ("count_list", " ".join(map(as_text, counts)))
-    rings = []
-    for ring in segmentation if isinstance(segmentation[0], list) else [segmentation]:
-        if len(ring) >= 6 and len(ring) % 2 == 0:
-            rings.append(" ".join(map(str, ring)))
-        elif ring:
-            message = f"annotation {line} has a ring of {len(ring)} numbers; a polygon needs three points or more"
-            into.report(file, line, "short_polygon", "dropped", message)
-    return ("polygons", "|".join(rings)) if rings else (None, None)
+        return ("counts", counts, []) if isinstance(counts, str) else ("count_list", " ".join(map(as_text, counts)), [])
+    rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    short = [len(ring) for ring in rings if ring and (len(ring) < 6 or len(ring) % 2)]
+    text = "|".join(" ".join(map(str, ring)) for ring in rings if ring and len(ring) not in short)
+    return ("polygons", text, short) if text else (None, None, short)
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:
@@ -125,7 +138,9 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
     documents: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"images": [], "annotations": []})
     for image, copy, objects in copy_photos(dataset, folder / "images", by_split=True):
         document, image_id = documents[image.split], image_ids[image.image_id]
-        document["images"].append({"id": image_id, "file_name": copy.name, "width": image.width, "height": image.height})
+        document["images"].append(
+            {"id": image_id, "file_name": copy.name, "width": image.width, "height": image.height}
+        )
         for instance in objects:
             annotation = {
                 "id": instance.Index + 1,
@@ -149,4 +164,8 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
         name = f"instances_{split}.json" if split else "instances.json"
         (folder / "annotations" / name).write_text(json.dumps({"info": {}, **document, **listed}))
     difficult = dataset.instances.is_difficult.sum()
-    return [f"COCO has no difficult flag: {difficult} objects get a `difficult` key that other tools ignore."] if difficult else []
+    return (
+        [f"COCO has no difficult flag: {difficult} objects get a `difficult` key that other tools ignore."]
+        if difficult
+        else []
+    )

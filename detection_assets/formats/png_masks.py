@@ -24,7 +24,10 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
         parts = file.split(os.sep)[:-1]
         own = [position for position, part in enumerate(parts) if folded(part) == owner]
         homes[os.sep.join(parts[: own[-1]] if own else parts)].append(file)
-    return [LabelSet("png_masks", group, [file for home in group for file in homes[home]]) for group in listing.across_splits(homes)]
+    return [
+        LabelSet("png_masks", group, [file for home in group for file in homes[home]])
+        for group in listing.across_splits(homes)
+    ]
 
 
 def read(files: list[str], into: Annotations) -> None:

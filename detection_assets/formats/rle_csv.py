@@ -15,7 +15,15 @@ from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.listing import Listing, split_named, stem, with_suffix
 from detection_assets.datasets.text import UnreadableFile, column_key, csv_rows, read_json
-from detection_assets.formats.base import LabelSet, as_id, cannot_hold, copy_photos, names_by_id, numeric_ids, pixel_count
+from detection_assets.formats.base import (
+    LabelSet,
+    as_id,
+    cannot_hold,
+    copy_photos,
+    names_by_id,
+    numeric_ids,
+    pixel_count,
+)
 from detection_assets.geometry import rle
 
 DESCRIPTIONS = "label_descriptions.json"
@@ -55,13 +63,17 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     def is_labels(path: str) -> bool:
         with open(path, "rb") as file:  # as bytes, so that a badly encoded file is found, then explained
             head = file.read(2000).replace(b"\0", b"").decode("latin-1")
-        return any(columns_of(re.split(r"[,;\t|]", line.lstrip("\xef\xbb\xbf\xff\xfe"))) for line in head.splitlines()[:10])
+        return any(
+            columns_of(re.split(r"[,;\t|]", line.lstrip("\xef\xbb\xbf\xff\xfe"))) for line in head.splitlines()[:10]
+        )
 
     candidates = [chosen] if chosen else [file for file in listing.files if "submission" not in stem(file).lower()]
     files = filter(is_labels, with_suffix(candidates, ".csv", ".tsv"))
     descriptions = sorted((file for file in listing.files if os.path.basename(file).lower() == DESCRIPTIONS), key=len)
     return [
-        LabelSet("rle_csv", group, group + [file for file in descriptions if group[0].startswith(os.path.dirname(file))][-1:])
+        LabelSet(
+            "rle_csv", group, group + [file for file in descriptions if group[0].startswith(os.path.dirname(file))][-1:]
+        )
         for group in listing.across_splits(files)
     ]
 
@@ -113,7 +125,10 @@ def _read_file(file: str, classes: dict[str, str], attributes: dict[str, str], i
         size = pixel_count(row.get("width", 0)), pixel_count(row.get("height", 0))
         if row["image"] not in handles:
             own_split = split_named(row.get("split", "")) or split
-            handles[row["image"]] = into.image(row["image"], file, line, image_id=row["image"], size=size, split=own_split), size
+            handles[row["image"]] = (
+                into.image(row["image"], file, line, image_id=row["image"], size=size, split=own_split),
+                size,
+            )
         image, first_size = handles[row["image"]]
         if any(cells[len(header) :]) or len(cells) <= columns["runs"] - (columns["runs"] == len(header) - 1):
             into.drop(image, file, line, "bad_row", f"the row has {len(cells)} cells, and the header {len(header)}")
@@ -127,8 +142,18 @@ def _read_file(file: str, classes: dict[str, str], attributes: dict[str, str], i
             into.drop(image, file, line, "bad_row", f"the row's size {size} is not the {first_size} of earlier rows")
         else:
             class_ids.add(row["class"])
-            names = None if attribute_ids is None else [attributes.get(key, key) for key in dict.fromkeys(attribute_ids)]
-            into.add(image, classes.get(row["class"], row["class"]), file, line, mask_kind="runs", mask=row["runs"], attributes=names)
+            names = (
+                None if attribute_ids is None else [attributes.get(key, key) for key in dict.fromkeys(attribute_ids)]
+            )
+            into.add(
+                image,
+                classes.get(row["class"], row["class"]),
+                file,
+                line,
+                mask_kind="runs",
+                mask=row["runs"],
+                attributes=names,
+            )
     keys = [column_key(heading) for heading in header]
     severstal = keys in (["imageid", "classid", "encodedpixels"], ["imageidclassid", "encodedpixels"])
     into.lists_only_positives = severstal and not negatives and class_ids <= {"1", "2", "3", "4"}
@@ -146,7 +171,11 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
         for image, copy, objects in copy_photos(dataset, folder / "images", by_split=False):
             for instance in objects:
                 ids = [str(attributes[name]) for name in instance.attributes]
-                labels = ["_".join([str(classes[instance.class_name]), *ids])] if joined else [classes[instance.class_name], ",".join(ids)]
+                labels = (
+                    ["_".join([str(classes[instance.class_name]), *ids])]
+                    if joined
+                    else [classes[instance.class_name], ",".join(ids)]
+                )
                 mask = instance.rle if isinstance(instance.rle, str) else _filled_box(instance, image)
                 writer.writerow([copy.name, rle.format_runs(mask), image.height, image.width, *labels, image.split])
             if not objects:

@@ -30,7 +30,9 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
         if any(map(is_voc, files[:20])):
             sets = os.path.join(os.path.dirname(os.path.dirname(files[0])), "imagesets").lower()
             homes = (os.path.join(sets, "main"), sets)
-            own = next(filter(None, ([file for file in lists if os.path.dirname(file).lower() == home] for home in homes)), [])
+            own = next(
+                filter(None, ([file for file in lists if os.path.dirname(file).lower() == home] for home in homes)), []
+            )
             found.append(LabelSet("voc", folders_of(files), files + own))
     return found
 
@@ -48,10 +50,16 @@ def read(files: list[str], into: Annotations) -> None:
             into.set_aside(into.image(name, file, split=split), "unreadable_labels", error.cause)
             continue
         declared = root.find("size")
-        size = (0, 0) if declared is None else (pixel_count(declared.findtext("width")), pixel_count(declared.findtext("height")))
+        size = (
+            (0, 0)
+            if declared is None
+            else (pixel_count(declared.findtext("width")), pixel_count(declared.findtext("height")))
+        )
         # Files get renamed and `<filename>` does not, so it counts only where it agrees or nothing else does.
         written = (root.findtext("filename") or "").strip()
-        trusted = written and (stem(written) == name or not into.photos.find(name, file)) and into.photos.find(written, file)
+        trusted = (
+            written and (stem(written) == name or not into.photos.find(name, file)) and into.photos.find(written, file)
+        )
         image = into.image(written if trusted else name, file, size=size, split=split)
         if not all(size):
             into.report(file, None, "missing_size", "repaired", "<size> is missing or 0, so the image's own is used")
@@ -86,7 +94,13 @@ def _read_object(element: Element, image: int, file: str, position: int, into: A
     try:
         xmin, ymin, xmax, ymax = map(number, corners)
     except ValueError:
-        into.drop(image, file, position, "bad_object", f"object {position} has the corners {corners}, which are not four numbers")
+        into.drop(
+            image,
+            file,
+            position,
+            "bad_object",
+            f"object {position} has the corners {corners}, which are not four numbers",
+        )
         return
     if xmax == xmin and ymax == ymin:
         into.drop(image, file, position, "empty_box", f"object {position} is a single point: a stray click")
@@ -112,7 +126,13 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
         fill(SubElement(root, "size"), width=image.width, height=image.height, depth=3)
         for instance in objects:
             element = fill(SubElement(root, "object"), name=instance.class_name, difficult=int(instance.is_difficult))
-            fill(SubElement(element, "bndbox"), xmin=instance.x1 + 1, ymin=instance.y1 + 1, xmax=instance.x2, ymax=instance.y2)
+            fill(
+                SubElement(element, "bndbox"),
+                xmin=instance.x1 + 1,
+                ymin=instance.y1 + 1,
+                xmax=instance.x2,
+                ymax=instance.y2,
+            )
         ElementTree.indent(root)
         ElementTree.ElementTree(root).write(folder / "Annotations" / f"{copy.stem}.xml", encoding="utf-8")
         lists[image.split].append(f"{copy.stem}\n")

@@ -29,19 +29,19 @@ def _holds(path: str, pattern: re.Pattern[bytes]) -> bool:
         return bool(pattern.search(file.read(20_000).replace(b"\0", b"")))
 
 
-def _is_label_file(path: str) -> bool:
+def is_label_file(path: str) -> bool:
     return path.lower().endswith(".txt") and stem(path).lower() not in (*_NAME_LISTS, *_IMAGE_LISTS)
 
 
 def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     stems = {folded(stem(photo)) for photo in listing.photos}
-    texts = list(filter(_is_label_file, listing.files))
+    texts = list(filter(is_label_file, listing.files))
     # A README among the labels is not one, but a label file whose photo is missing is.
     labels = [file for file in texts if folded(stem(file)) in stems or _holds(file, _ROW)]
     mappings = [file for file in with_suffix(listing.files, ".csv") if _holds(file, _MAPPING_ROW)]
     configs = [file for file in with_suffix(listing.files, ".yaml", ".yml") if _holds(file, _NAMES_KEY)]
     helpers = with_suffix(listing.files, ".names", ".labels")
-    helpers += [file for file in with_suffix(listing.files, ".txt") if not _is_label_file(file)]
+    helpers += [file for file in with_suffix(listing.files, ".txt") if not is_label_file(file)]
     if chosen and chosen not in (*mappings, *configs, *helpers) and not chosen.lower().endswith(".data"):
         return []
 
@@ -49,9 +49,15 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
         folders = folders_of(files)
 
         def above(candidates: list[str]) -> list[str]:
-            return [file for file in candidates if any(Path(folder).is_relative_to(Path(file).parent) for folder in folders)]
+            return [
+                file for file in candidates if any(Path(folder).is_relative_to(Path(file).parent) for folder in folders)
+            ]
 
-        config = [chosen] if chosen in configs else sorted(above(configs), key=lambda file: (stem(file) != "data", -len(file)))[:1]
+        config = (
+            [chosen]
+            if chosen in configs
+            else sorted(above(configs), key=lambda file: (stem(file) != "data", -len(file)))[:1]
+        )
         return LabelSet("yolo", entries, [*with_suffix(entries, ".csv"), *config, *above(helpers), *files])
 
     if mappings and (not chosen or chosen in mappings):
@@ -98,6 +104,10 @@ def split_row(row: str) -> list[str]:
     return [field for field in re.split(r"[\s;]+|,\s+" if re.search(r"[\s;]", row) else ",", row) if field]
 
 
+def corners(x: float, y: float, width: float, height: float) -> tuple[float, ...]:
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
 def _read_row(fields: list[str], names: dict[str, str], image: int, file: str, line: int, into: Annotations) -> None:
     try:
         index, *values = map(number, fields)
@@ -106,21 +116,34 @@ def _read_row(fields: list[str], names: dict[str, str], image: int, file: str, l
         return
     key = str(int(index))
     if len(values) != 4 and (len(values) < 6 or len(values) % 2):
-        into.drop(image, file, line, "bad_row", f"{len(values)} numbers follow the class: a box has 4, a polygon 6 or more in pairs")
+        into.drop(
+            image,
+            file,
+            line,
+            "bad_row",
+            f"{len(values)} numbers follow the class: a box has 4, a polygon 6 or more in pairs",
+        )
     elif index < 0 or not index.is_integer() or (names and key not in names):
-        into.drop(image, file, line, "unknown_class", f"the class {fields[0]} is not one of the {len(names) or 'whole-number'} classes")
+        into.drop(
+            image,
+            file,
+            line,
+            "unknown_class",
+            f"the class {fields[0]} is not one of the {len(names) or 'whole-number'} classes",
+        )
     elif max(values) > 2:
         into.drop(image, file, line, "pixel_units", "the row is in pixel units, not in fractions of the image")
     elif len(values) == 4:
-        x, y, width, height = values
-        into.add(image, names.get(key, key), file, line, (x - width / 2, y - height / 2, x + width / 2, y + height / 2), relative=True)
+        into.add(image, names.get(key, key), file, line, corners(*values), relative=True)
     else:
-        into.add(image, names.get(key, key), file, line, relative=True, mask_kind="polygons", mask=" ".join(map(str, values)))
+        into.add(
+            image, names.get(key, key), file, line, relative=True, mask_kind="polygons", mask=" ".join(map(str, values))
+        )
 
 
 def _label_files(files: list[str], into: Annotations) -> Iterator[tuple[str, str, str | None]]:
     """Each image's reference, label file and split: by the `img,label` CSVs if there are any."""
-    labels = list(filter(_is_label_file, files))
+    labels = list(filter(is_label_file, files))
     mappings = with_suffix(files, ".csv")
     if not mappings:
         for file in labels:
@@ -130,8 +153,8 @@ def _label_files(files: list[str], into: Annotations) -> Iterator[tuple[str, str
     for mapping in mappings:
         for line, cells in csv_rows(mapping):
             photo, label = with_suffix(cells, *IMAGE_SUFFIXES), with_suffix(cells, ".txt")
-            if photo and label and (file := by_name.get(photo_key(label[0][:-4]))):
-                yield photo[0], file, split_named(stem(mapping))
+            if photo and label and (found := by_name.get(photo_key(label[0][:-4]))):
+                yield photo[0], found, split_named(stem(mapping))
             elif photo:
                 image = into.image(photo[0], mapping, line)
                 into.set_aside(image, "missing_labels", f"the label file of {photo[0]} was not found")
@@ -152,7 +175,9 @@ def _config(files: list[str]) -> tuple[str, dict[str, object]]:
 def _class_names(files: list[str]) -> dict[str, str]:
     file, config = _config(files)
     names = config.get("names")
-    lists = [file for file in files if file.lower().endswith((".names", ".labels")) or stem(file).lower() in _NAME_LISTS]
+    lists = [
+        file for file in files if file.lower().endswith((".names", ".labels")) or stem(file).lower() in _NAME_LISTS
+    ]
     if names is None and lists:
         names = [name.strip() for name in read_text(lists[0]).splitlines() if name.strip()]
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else [])
@@ -191,8 +216,8 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
             if isinstance(instance.rle, str):
                 points = outline(instance.rle, image.height, image.width)
             else:
-                corners = np.array([[instance.x1, instance.y1], [instance.x2, instance.y2]])
-                points = np.stack([corners.mean(axis=0), corners[1] - corners[0]])
+                ends = np.array([[instance.x1, instance.y1], [instance.x2, instance.y2]])
+                points = np.stack([ends.mean(axis=0), ends[1] - ends[0]])
             values = (points / [image.width, image.height]).ravel()
             rows.append(f"{classes[instance.class_name]} {' '.join(f'{value:.8g}' for value in values)}\n")
         (folder / "labels" / image.split).mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ def outline(mask: str, height: int, width: int) -> np.ndarray:
     """
     crop, left, top = rle.to_crop(mask, height, width)
     rings = _rings(np.pad(crop, 1))
-    points = []
+    points: list[Point] = []
     for ring in rings:
         home = rings[0][0]
         elbow = (ring[0][0], home[1])  # bridges follow the pixel grid, where rasterisers do not round

@@ -32,7 +32,9 @@ def load_pictures(ids: Sequence[str], paths: Sequence[str], image_size: int) -> 
         yield [Picture(image_id, *each) for image_id, each in zip(ids[start : start + 64], loaded, strict=True)]
 
 
-def detect(card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresholds: dict[str, float] | None = None) -> pd.DataFrame:
+def detect(
+    card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresholds: dict[str, float] | None = None
+) -> pd.DataFrame:
     """Detections with the columns of the `predictions` view, and `attribute_scores` where the model has attributes.
 
     Only images of one shape share a batch, so that padding never makes a result depend on its neighbours.
@@ -52,7 +54,9 @@ def detect(card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresho
                 canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
             found = engine(batch)
             kept = found["score"] >= floors[found["label"]]
-            table = _rows(card, {name: values[kept] for name, values in found.items()}, [pictures[position] for position in own])
+            table = _rows(
+                card, {name: values[kept] for name, values in found.items()}, [pictures[position] for position in own]
+            )
             tables.append(table.set_axis(own[table.index]))
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
 

@@ -14,7 +14,6 @@ from detection_assets.errors import UserError
 from detection_assets.settings.card import ModelCard
 
 FROZEN_STRIDE = 4
-FREEZE_NORM = True
 
 # timm warns that the classifier's weights go unused, as they always do here.
 logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
@@ -59,19 +58,21 @@ class Backbone(nn.Module):
         if card.settings.weights and pretrained:
             options["pretrained_cfg_overlay"] = {"file": str(card.settings.weights), "custom_load": False}
         try:
-            self.body: Any = timm.create_model(name, pretrained=pretrained, **options)
+            body: Any = timm.create_model(name, pretrained=pretrained, **options)
         except Exception as error:  # the hub's client raises many kinds
-            raise download_error(name, error) if pretrained else UserError(f"timm cannot build `{name}`: {error}") from None
-        reductions = self.body.feature_info.reduction()
+            raise (
+                download_error(name, error) if pretrained else UserError(f"timm cannot build `{name}`: {error}")
+            ) from None
+        self.body, reductions = body, body.feature_info.reduction()
 
         def nearest(stride: int) -> int:
             return min(range(len(reductions)), key=lambda level: (abs(math.log(reductions[level] / stride)), -level))
 
         self.strides, self.levels = list(strides), [nearest(stride) for stride in strides]
-        self.channels = [self.body.feature_info.channels()[level] for level in self.levels]
+        self.channels = [body.feature_info.channels()[level] for level in self.levels]
         self.register_buffer("mean", 255 * torch.tensor(config.mean if config else [0.5] * 3).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(config.std if config else [0.25] * 3).view(1, 3, 1, 1))
-        self.keeps_statistics = card.settings.pretrained and FREEZE_NORM
+        self.keeps_statistics = card.settings.pretrained
         if card.settings.pretrained and reductions[0] <= FROZEN_STRIDE:
             self._freeze_through(nearest(FROZEN_STRIDE))
 
@@ -79,7 +80,9 @@ class Backbone(nn.Module):
         """Freeze whatever feeds one level. Early layers transfer as they are, and cost the most to train."""
         parameters = list(self.body.eval().parameters())
         output = self.body(torch.zeros(1, 3, self.side or 64, self.side or 64))[level]
-        for parameter, gradient in zip(parameters, torch.autograd.grad(output.sum(), parameters, allow_unused=True), strict=True):
+        for parameter, gradient in zip(
+            parameters, torch.autograd.grad(output.sum(), parameters, allow_unused=True), strict=True
+        ):
             parameter.requires_grad_(gradient is None)
 
     def train(self, mode: bool = True) -> Self:
@@ -101,4 +104,6 @@ class Backbone(nn.Module):
 
 
 def _resized(maps: Tensor, height: int, width: int) -> Tensor:
-    return maps if maps.shape[-2:] == (height, width) else functional.interpolate(maps, (height, width), mode="bilinear")
+    return (
+        maps if maps.shape[-2:] == (height, width) else functional.interpolate(maps, (height, width), mode="bilinear")
+    )

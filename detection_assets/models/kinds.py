@@ -29,7 +29,8 @@ def design_card(settings: AnyModelSettings, train: Dataset) -> ModelCard:
     return ModelCard(
         settings=settings,
         image_size=image_size,
-        square_input=settings.kind == "yolo_v1" or (settings.backbone != "coco" and needs_square_input(settings.backbone)),
+        square_input=settings.kind == "yolo_v1"
+        or (settings.backbone != "coco" and needs_square_input(settings.backbone)),
         classes=[name for name in train.classes if name in classes],
         masks=instances and settings.masks and train.has_masks,
         attributes=[name for name in train.attribute_ids if name in attributes],

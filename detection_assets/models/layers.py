@@ -8,7 +8,9 @@ from detection_assets.models.base import Targets
 from detection_assets.settings.card import ModelCard
 
 
-def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, activation: nn.Module | None = None) -> nn.Sequential:
+def conv(
+    inputs: int, outputs: int, kernel: int = 3, stride: int = 1, activation: nn.Module | None = None
+) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
         nn.BatchNorm2d(outputs),
@@ -49,4 +51,6 @@ class AttributeHead(nn.Module):
         wanted = targets.objects.attributes[rows].float()
         losses = functional.binary_cross_entropy_with_logits(self(features), wanted, reduction="none")
         # Between a sum and a mean, so that 3 attributes and 300 both get a useful share of the gradient.
-        return weighted_mean(losses.sum(dim=1), weights * targets.objects.attributes_known[rows]) / wanted.shape[1] ** 0.5
+        return (
+            weighted_mean(losses.sum(dim=1), weights * targets.objects.attributes_known[rows]) / wanted.shape[1] ** 0.5
+        )

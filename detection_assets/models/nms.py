@@ -19,7 +19,12 @@ def select(boxes: Tensor, scores: Tensor, limit: int) -> tuple[dict[str, Tensor]
     cells, labels = places // classes, places % classes
     boxes = boxes.gather(1, cells[..., None].expand(-1, -1, 4))
     image, kept = (_suppress_in_onnx if torch.onnx.is_in_onnx_export() else _suppress)(boxes, scores, labels, limit)
-    return {"image": image, "box": boxes[image, kept], "score": scores[image, kept], "label": labels[image, kept]}, cells[image, kept]
+    return {
+        "image": image,
+        "box": boxes[image, kept],
+        "score": scores[image, kept],
+        "label": labels[image, kept],
+    }, cells[image, kept]
 
 
 def _suppress(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> tuple[Tensor, Tensor]:
@@ -35,10 +40,14 @@ def _suppress_in_onnx(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int)
     """ONNX's operator takes a whole batch. Classes are moved apart so that they never suppress each other."""
     apart = boxes + (labels * (boxes.max() - boxes.min() + 1))[..., None]
     options = torch.tensor([limit]), torch.tensor([NMS_IOU]), torch.tensor([MIN_SCORE])
-    chosen = torch.onnx.ops.symbolic("NonMaxSuppression", (apart, scores[:, None], *options), dtype=torch.int64, shape=(_unknown_count(scores), 3))
+    chosen = torch.onnx.ops.symbolic(
+        "NonMaxSuppression", (apart, scores[:, None], *options), dtype=torch.int64, shape=(_unknown_count(scores), 3)
+    )
     return chosen[:, 0], chosen[:, 2]
 
 
 def _unknown_count(scores: Tensor) -> int:
     """A size that the exporter knows to depend on the data."""
-    return (scores > MIN_SCORE).nonzero().shape[0]
+    count = (scores > MIN_SCORE).nonzero().shape[0]
+    torch._check(count > 1)  # spares the tracer PyTorch's special cases for 0 and 1; the graph handles both
+    return count

@@ -16,17 +16,20 @@ from detection_assets.datasets.duplicates import thumbnail
 from detection_assets.datasets.images import inspect_image
 from detection_assets.datasets.listing import Listing, list_dataset
 from detection_assets.datasets.masks import decode_labels
+from detection_assets.datasets.photos import list_images
 from detection_assets.datasets.profile import suggested_image_size
 from detection_assets.datasets.splits import assign_splits, read_split_file
 from detection_assets.errors import UserError
 from detection_assets.formats import demo, public
 from detection_assets.formats.catalogue import READERS, recognise
+from detection_assets.formats.submission import with_competition
 from detection_assets.pipeline.revisions import REVISIONS
 from detection_assets.settings.project import DatasetSettings
 from detection_assets.store import tables
 from detection_assets.store.artifacts import Artifact, Facts, Store
 from detection_assets.store.atomic import write_text
 from detection_assets.store.cache import cached, content_hashes
+from detection_assets.store.fingerprints import fingerprint
 
 
 @dataclass(frozen=True)
@@ -115,9 +118,17 @@ class DatasetStages:
             tables.write_table(folder / "images.parquet", images, tables.IMAGES)
             tables.write_table(folder / "groups.parquet", images[["image_id", "group"]])
             assigned = pd.concat([remembered, images.dropna(subset="split")[remembered.columns]])
-            tables.write_table(memory, assigned.drop_duplicates(["image_id", "content_hash"], keep="last"), tables.ASSIGNMENTS)
+            tables.write_table(
+                memory, assigned.drop_duplicates(["image_id", "content_hash"], keep="last"), tables.ASSIGNMENTS
+            )
             counts = {split: int((images.split == split).sum()) for split in tables.SPLITS}
-            return counts | {"set_aside": int(images.split.isna().sum()), "masks": parent.version, "images_decoded": new, "census": audit.census(dataset)}
+            return counts | {
+                "set_aside": int(images.split.isna().sum()),
+                "masks": parent.version,
+                "images_decoded": new,
+                "census": audit.census(dataset),
+                "digests": _digests(replace(dataset, images=images)),
+            }
 
         used = self.settings.model_dump(mode="json", include={"group_by", "split_seed"})
         return self.build("splits", [parent.version, used, pinned], make)
@@ -154,7 +165,13 @@ class DatasetStages:
         splits = self.current("splits")
         masks = self._masks_of(splits)
         images = splits.table("images").assign(group=splits.table("groups").group)
-        return replace(Dataset.read(masks.folder, masks.facts), images=images)
+        return with_competition(
+            replace(Dataset.read(masks.folder, masks.facts), images=images), self.settings.competition
+        )
+
+    def digests(self, what: str, *splits: str) -> list[str]:
+        """Fingerprints of the `images`, or of the `labels` with their images, in some splits."""
+        return [self.current("splits").facts["digests"][split][what] for split in splits]
 
     def require_passed_audit(self) -> None:
         """Dagster enforces a blocking check only within one run, so training asks again."""
@@ -163,6 +180,12 @@ class DatasetStages:
             raise UserError(f"{self.name} has changed since its audit. Materialise {self.name}/audit first.")
         if failed := [finding.summary for finding in findings_of(artifact) if finding.blocks]:
             raise UserError(f"{self.name} failed its audit: {'; '.join(failed)}.")
+
+    def unlabelled(self) -> pd.DataFrame:
+        """The `unlabelled` folder's images, with `image_id`, `path` and `content_hash`."""
+        assert self.settings.unlabelled
+        images = list_images([self.settings.unlabelled])
+        return images.assign(content_hash=content_hashes(self.cache("unlabelled_hashes.parquet"), images.path))
 
     def _masks_of(self, splits: Artifact) -> Artifact:
         return Artifact(self.store.home(f"{self.name}/masks") / splits.facts["masks"])
@@ -181,6 +204,17 @@ class DatasetStages:
             return {}
 
         return self.store.build(f"_sources/{source or 'demo'}", REVISIONS["source"], make).folder / "data"
+
+
+def _digests(dataset: Dataset) -> dict[str, dict[str, str]]:
+    """Each split's content, wherever its files lie, so that a stage reruns only for the splits that it reads."""
+    digests = {}
+    for name in tables.SPLITS:
+        split = dataset.split(name)
+        images = fingerprint(split.images[["image_id", "content_hash"]])
+        groups = pd.factorize(split.images.group)[0].tolist()
+        digests[name] = {"images": images, "labels": fingerprint(images, split.instances, groups)}
+    return digests
 
 
 def findings_of(artifact: Artifact) -> list[audit.Finding]:

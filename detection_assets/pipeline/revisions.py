@@ -20,4 +20,5 @@ REVISIONS = {
     "submission": 1,
     "leaderboard": 1,
     "export": 1,
+    "suggestions": 1,
 }

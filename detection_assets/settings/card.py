@@ -1,6 +1,7 @@
 """All that is needed, beside its weights, to rebuild and use a model."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -21,6 +22,8 @@ class ModelCard(BaseModel):
     classes_with_attributes: list[str] = []
     attribute_thresholds: list[float] = []
     score_thresholds: dict[str, float] = {}  # filled in when the model is exported
+    class_ids: dict[str, int] = {}  # likewise: the ids that the labels use
+    attribute_ids: dict[str, int] = {}
     max_detections: int = 300
     object_sides: list[float] = [16, 256]  # the training objects' range, in input pixels
     object_aspects: list[float] = [0.5, 1, 2]  # height / width
@@ -31,3 +34,10 @@ class ModelCard(BaseModel):
         if self.square_input:
             return self.image_size, self.image_size
         return round_up(height, STRIDE), round_up(width, STRIDE)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / "card.json").read_bytes())
+
+    def write(self, folder: Path) -> None:
+        (folder / "card.json").write_text(self.model_dump_json(indent=1), encoding="utf-8")

@@ -24,10 +24,11 @@ class ModelSettings(Settings):
     batch_size: int | None = Field(None, ge=1, description="Unset: 8 to 32, by the number of images.")
     epochs: int | None = Field(None, ge=1, description="Unset, with no `minutes`: chosen from the data.")
     minutes: float | None = Field(None, gt=0, description="A wall-clock budget, in place of `epochs`.")
-    learning_rate: float = Field(2e-3, gt=0, description="The peak rate of the layers that start untrained.")
+    learning_rate: float = Field(7e-3, gt=0, description="The peak rate of the layers that start untrained.")
     augment: Augmentations = Field(["mosaic", "zoom", "flip", "colour"], description=_AUGMENT)
     masks: bool = Field(True, description="Predict masks, if the data has them and the kind can.")
     attributes: bool = Field(True, description="Predict attributes, if the data has them and the kind can.")
+    warm_start: bool = Field(True, description="On changed data, start from a champion with the same settings.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the order and the augmentation.")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="`auto`: CUDA, else MPS, else CPU.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(

@@ -5,6 +5,7 @@ import re
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
@@ -16,7 +17,17 @@ from detection_assets.settings.models import AnyModelSettings, GridSettings
 from detection_assets.store.atomic import publishing
 
 # A model's assets and report stand beside its dataset's, so it may not take these names.
-RESERVED_NAMES = ("files", "annotations", "masks", "splits", "audit", "profile", "leaderboard", "champion")
+RESERVED_NAMES = (
+    "files",
+    "annotations",
+    "masks",
+    "splits",
+    "audit",
+    "profile",
+    "leaderboard",
+    "champion",
+    "suggestions",
+)
 
 
 def _check_name(name: str) -> str:
@@ -36,6 +47,23 @@ def _check_distinct(named: dict[str, Any]) -> dict[str, Any]:
 Name = Annotated[str, AfterValidator(_check_name)]
 
 
+class Floor(Settings):
+    """The least that a row of the `metrics` view may be."""
+
+    min: float = Field(ge=0, le=1)
+    metric: str = "coco_box_ap"
+    iou: float | None = None
+    class_name: str | None = None
+    split: Literal["val", "test"] = "val"
+
+
+class Gate(Settings):
+    floors: list[Floor] = []
+    baseline: Location | None = None
+    max_drop: float = Field(0.02, ge=0, le=1)
+    models: list[str] | None = None  # all of the dataset's, if unset
+
+
 class DatasetSettings(Settings):
     path: Location | None = None
     source: Literal["voc2007", "voc2012", "voc2007+2012"] | None = None
@@ -51,17 +79,39 @@ class DatasetSettings(Settings):
     split_seed: int = 0
     max_dropped: float = Field(0.05, ge=0, le=1)
     iou_thresholds: list[Annotated[float, Field(gt=0, le=1)]] = Field(list(COCO_IOUS), min_length=1)
+    precision_target: float | None = Field(None, gt=0, le=1)
+    competition: Literal["imaterialist2019", "imaterialist2020", "none"] | None = None
+    gate: Gate = Gate()
+    schedule: str | None = None
+    timezone: str = "UTC"
+    watch: bool = False
+    settle_seconds: float = Field(120, ge=0)
     models: Annotated[dict[Name, AnyModelSettings], AfterValidator(_check_distinct)] = {"grid": GridSettings()}
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if [bool(self.path), bool(self.source), self.format == "demo"].count(True) != 1:
             raise ValueError("give exactly one of `path`, `source` and `format: demo`")
+        if unknown := set(self.gate.models or ()) - set(self.models):
+            raise ValueError(f"`gate.models` names {min(unknown)}; the models are {', '.join(self.models)}")
         return self
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, OSError):
+            raise ValueError("a time zone is an IANA name, such as `Europe/Paris`") from None
+        return name
+
+    def gate_of(self, model: str) -> Gate:
+        return self.gate if model in (self.gate.models or self.models) else Gate()
 
 
 class Project(Settings):
     output: Location = Field(Path("data/store"), validate_default=True)
+    webhook: str | None = Field(None, pattern=r"^(https?://|\$)")  # a URL, or `$NAME` to keep it in the environment
     datasets: Annotated[dict[Name, DatasetSettings], AfterValidator(_check_distinct)]
 
     @field_validator("datasets", mode="before")
@@ -123,9 +173,7 @@ def _yaml() -> YAML:
 
 def _read_yaml(path: Path) -> Any:
     if not path.is_file():
-        raise UserError(
-            f"There is no project file at {path}. Run `detection-assets init`, or set DETECTION_PROJECT."
-        )
+        raise UserError(f"There is no project file at {path}. Run `detection-assets init`, or set DETECTION_PROJECT.")
     try:
         document = _yaml().load(path)
     except YAMLError as error:

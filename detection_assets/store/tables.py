@@ -26,7 +26,9 @@ LABELS = pa.schema(
     | {"mask_kind": _TEXT, "mask": _TEXT, **_TRAITS, "stated_area": _REAL}
 )
 IMAGES = pa.schema({"image_id": _TEXT, "path": _TEXT, **_SIZE, "split": _TEXT, "content_hash": _TEXT})
-INSTANCES = pa.schema({"image_id": _TEXT, "class_name": _TEXT, **_BOX, "area": _REAL, **_TRAITS, "rle": _TEXT, "stated_area": _REAL})
+INSTANCES = pa.schema(
+    {"image_id": _TEXT, "class_name": _TEXT, **_BOX, "area": _REAL, **_TRAITS, "rle": _TEXT, "stated_area": _REAL}
+)
 PROBLEMS = pa.schema({**_ORIGIN, "kind": _TEXT, "action": _TEXT, "message": _TEXT})
 ASSIGNMENTS = pa.schema({"image_id": _TEXT, "content_hash": _TEXT, "split": _TEXT})
 EPOCHS = pa.schema({"epoch": _WHOLE, "seconds": _REAL, "images_per_second": _REAL, "loss": _REAL, "val_ap": _REAL})
@@ -36,6 +38,17 @@ PREDICTIONS = pa.schema(
 )
 METRICS = pa.schema({"split": _TEXT, "metric": _TEXT, "class_name": _TEXT, "iou": _REAL, "value": _REAL})
 METRIC_HISTORY = pa.schema([*METRICS, ("version", _TEXT), ("created_at", pa.timestamp("us"))])
+RELEASES = pa.schema(
+    {
+        "model": _TEXT,
+        "version": _TEXT,
+        "created_at": pa.timestamp("us"),
+        "decision": _TEXT,
+        "reason": _TEXT,
+        "floors": _TEXT,
+    }
+)
+SUGGESTIONS = pa.schema({"rank": _WHOLE, "image_id": _TEXT, "path": _TEXT, "uncertainty": _REAL, "detections": _WHOLE})
 
 Action = Literal["repaired", "dropped", "noted"]
 

@@ -19,6 +19,8 @@ _VIEWS = {
     "predictions": (_MODEL, tables.PREDICTIONS),
     "metrics": (_MODEL, tables.METRICS),
     "metric_history": (_MODEL, tables.METRIC_HISTORY),
+    "releases": (_DATASET, tables.RELEASES),
+    "suggestions": (_DATASET, tables.SUGGESTIONS),
 }
 
 Models = Mapping[str, Iterable[str]]
@@ -43,6 +45,9 @@ def _sources(store: Store, dataset: str, models: Iterable[str]) -> Iterator[tupl
         masks = splits = None
     if latest := splits or masks or annotations:  # each stage carries on its parent's problems
         yield "problems", [dataset], latest.folder / "problems.parquet"
+    yield "releases", [dataset], store.root / "state" / dataset / "releases.parquet"
+    if suggestions := store.find(f"{dataset}/suggestions"):
+        yield "suggestions", [dataset], suggestions.folder / "suggestions.parquet"
     for model in models:
         yield "epochs", [dataset, model], store.home(f"{dataset}/{model}/model") / "epochs.parquet"
         for name in ("predictions", "metrics"):

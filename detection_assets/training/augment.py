@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,9 +12,8 @@ from detection_assets.models.base import Targets
 from detection_assets.settings.card import PAD_VALUE
 from detection_assets.training.pack import Batch
 
-ZOOM = 1.5
-COLOUR = 1.0
-MOSAIC_SCALE = 0.85
+ZOOM = 1.35  # at most, in or out
+MOSAIC_SCALE = 0.85  # tiles are smaller than the canvas, so their images shrink a little
 LEAST_VISIBLE = 0.25  # an object with less of its box in view is background
 
 
@@ -27,7 +25,9 @@ def augment(batch: Batch, kinds: Collection[str], mosaic_share: Tensor) -> tuple
     return _recolour(images) if "colour" in kinds else images.contiguous(memory_format=torch.channels_last), targets
 
 
-def _rearrange(images: Tensor, sizes: Tensor, targets: Targets, kinds: Collection[str], mosaic_share: Tensor) -> tuple[Tensor, Targets]:
+def _rearrange(
+    images: Tensor, sizes: Tensor, targets: Targets, kinds: Collection[str], mosaic_share: Tensor
+) -> tuple[Tensor, Targets]:
     """Each canvas is cut into four tiles, which show four of the batch's images. Without mosaic, three are empty."""
     count, _, height, width = images.shape
     device = images.device
@@ -46,7 +46,9 @@ def _rearrange(images: Tensor, sizes: Tensor, targets: Targets, kinds: Collectio
     sources = (torch.arange(count, device=device)[:, None] + tiles) % count
 
     # A source's point p lands at p × scale + shift; a negative scale flips.
-    zoom = ((2 * random(4, 1) - 1) * math.log(ZOOM) * ("zoom" in kinds)).exp() * torch.where(mosaic, MOSAIC_SCALE, 1)[..., None]
+    zoom = ((2 * random(4, 1) - 1) * math.log(ZOOM) * ("zoom" in kinds)).exp() * torch.where(mosaic, MOSAIC_SCALE, 1)[
+        ..., None
+    ]
     extent = sizes[sources] * zoom
     flipped = random(4, 2) < pair(0.5 * ("flip" in kinds), 0.5 * ("flip_vertical" in kinds))
     corner = start + random(4, 2) * (end - start - extent)
@@ -57,11 +59,13 @@ def _rearrange(images: Tensor, sizes: Tensor, targets: Targets, kinds: Collectio
 
     def by_pixel(values: Tensor) -> Tensor:
         """(count, tile, rows or 1, columns or 1) values, each over its own tile."""
-        return torch.where(below, torch.where(right, values[:, 3], values[:, 2]), torch.where(right, values[:, 1], values[:, 0]))
+        return torch.where(
+            below, torch.where(right, values[:, 3], values[:, 2]), torch.where(right, values[:, 1], values[:, 0])
+        )
 
     def source_points(points: Tensor, axis: int) -> Tensor:
         """Where each tile reads along an axis: inside its source, or far outside where there is none."""
-        read, size = (points - shift[..., axis, None]) / scale[..., axis, None], sizes[sources][..., axis, None]
+        read, size = ((points - shift[..., axis, None]) / scale[..., axis, None], sizes[sources][..., axis, None])
         return torch.where((read >= 0) & (read <= size), torch.minimum(read.clamp(min=0.5), size - 0.5), -1e6)
 
     # The batch is sampled as one tall image, so that a canvas can read from any of its images.
@@ -72,11 +76,17 @@ def _rearrange(images: Tensor, sizes: Tensor, targets: Targets, kinds: Collectio
     images = functional.grid_sample(tall.expand(count, -1, -1, -1), grid, align_corners=False) + PAD_VALUE
 
     frames = targets.frames[sources] * scale.repeat(1, 1, 2)[:, :, None] + shift.repeat(1, 1, 2)[:, :, None]
-    low, high = torch.minimum(frames[..., :2], frames[..., 2:]), torch.maximum(frames[..., :2], frames[..., 2:])
+    low, high = (torch.minimum(frames[..., :2], frames[..., 2:]), torch.maximum(frames[..., :2], frames[..., 2:]))
     boxes = torch.cat([low, high], dim=-1).clamp(start.repeat(1, 1, 2)[:, :, None], end.repeat(1, 1, 2)[:, :, None])
-    visible = ((boxes[..., 2:] - boxes[..., :2]) / (high - low).clamp(min=1e-6)).prod(dim=-1)
-    moved = {"boxes": boxes, "frames": frames, "rows": targets.rows[sources], "valid": targets.valid[sources] & (visible >= LEAST_VISIBLE)}
-    return images, replace(targets, **{name: values.flatten(1, 2) for name, values in moved.items()})
+    shares = (boxes[..., 2:] - boxes[..., :2]) / (high - low).clamp(min=1e-6)
+    visible = shares[..., 0] * shares[..., 1]
+    moved = {
+        "boxes": boxes,
+        "frames": frames,
+        "rows": targets.rows[sources],
+        "valid": targets.valid[sources] & (visible >= LEAST_VISIBLE),
+    }
+    return images, Targets(objects=targets.objects, **{name: values.flatten(1, 2) for name, values in moved.items()})
 
 
 def _recolour(images: Tensor) -> Tensor:
@@ -84,10 +94,10 @@ def _recolour(images: Tensor) -> Tensor:
     count, _, height, width = images.shape
 
     def spread(amount: float, channels: int = 1) -> Tensor:
-        return (2 * torch.rand(count, 1, channels, device=images.device) - 1) * amount * COLOUR
+        return (2 * torch.rand(count, 1, channels, device=images.device) - 1) * amount
 
-    saturation = 1 + spread(0.5)
+    saturation = 1 + spread(0.4)
     mix = saturation * torch.eye(3, device=images.device) + (1 - saturation) / 3
-    matrix = mix * (spread(0.3) + spread(0.08, 3)).exp()
-    pixels = torch.baddbmm(spread(20), images.flatten(2).transpose(1, 2), matrix)
+    matrix = mix * (spread(0.25) + spread(0.05, 3)).exp()
+    pixels = torch.baddbmm(spread(15), images.flatten(2).transpose(1, 2), matrix)
     return pixels.clamp_(0, 255).view(count, height, width, 3).permute(0, 3, 1, 2)

@@ -44,7 +44,9 @@ class Checkpoints:
 
     def due(self, *, epoch_ended: bool) -> bool:
         """At an epoch's end, and every minute of a long one, but never for over 2% of the time."""
-        return self.path is not None and time.monotonic() - self._saved_at >= max(50 * self._cost, 0 if epoch_ended else 60)
+        return self.path is not None and time.monotonic() - self._saved_at >= max(
+            50 * self._cost, 0 if epoch_ended else 60
+        )
 
     def save(self, state: TrainingState, stepper: Stepper, best: dict[str, Tensor]) -> None:
         assert self.path
@@ -63,4 +65,6 @@ class Checkpoints:
             state = TrainingState.model_validate_json(file.metadata()["state"])
         tensors = load_file(self.path)
         stepper.restore(tensors)
-        return state, {name.removeprefix("best/"): tensor.clone() for name, tensor in tensors.items() if name.startswith("best/")}
+        return state, {
+            name.removeprefix("best/"): tensor.clone() for name, tensor in tensors.items() if name.startswith("best/")
+        }

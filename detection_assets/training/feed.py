@@ -30,8 +30,8 @@ class Feed:
         """A step's batch. An epoch's last is filled up from its first, so that all have one shape."""
         epoch, number = divmod(step, self.steps_an_epoch)
         if epoch != self._epoch:
-            order = np.random.default_rng([self.pack.card.settings.seed, epoch]).permutation(len(self.pack))
-            order = torch.from_numpy(np.resize(order, (self.steps_an_epoch, self.batch_size)))
+            shuffled = np.random.default_rng([self.pack.card.settings.seed, epoch]).permutation(len(self.pack))
+            order = torch.from_numpy(np.resize(shuffled, (self.steps_an_epoch, self.batch_size)))
             self._epoch, self._order = epoch, order.to(self.device) if self._resident else order
         if self._resident:
             return Batch(*(tensor[self._order[number]] for tensor in self._resident))

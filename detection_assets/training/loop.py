@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from detection_assets.errors import UserError
-from detection_assets.inference.devices import Hardware
+from detection_assets.inference.devices import Hardware, keep_freed_memory
 from detection_assets.models.base import Detector
 from detection_assets.settings.models import ModelSettings
 from detection_assets.training.checkpoints import Checkpoints, Epoch, TrainingState
@@ -50,17 +50,17 @@ def train(
     *,
     checkpoint: Path | None = None,
     spent: float = 0.0,
-    budget_share: float = 1.0,
 ) -> Trained:
-    """Train for `budget_share` of the card's budget, of which `spent` seconds went on setting up.
+    """Train for the card's budget, of which `spent` seconds went on setting up.
 
     An existing `checkpoint` is resumed. `validate` gives a detector's AP, by which the best epoch is kept.
     """
+    keep_freed_memory()
     called, settings = time.monotonic(), detector.card.settings
     stepper, checkpoints = Stepper(detector, hardware), Checkpoints(checkpoint)
     feed = Feed(pack, batch_size_for(settings, len(pack)), hardware.device, fixed_shapes=stepper.replays)
     epochs = epochs_for(settings, len(pack))
-    steps = math.ceil(epochs * budget_share) * feed.steps_an_epoch if epochs else None
+    steps = epochs * feed.steps_an_epoch if epochs else None
     state, best = checkpoints.restore(stepper)
     if state.step:
         progress.say(f"Resuming after {len(state.epochs)} epochs, from {checkpoint}")
@@ -70,7 +70,7 @@ def train(
     def share_done() -> float:
         if steps:
             return state.step / steps
-        usable = 60 * (settings.minutes or 0) * budget_share - state.last_validation_seconds - setting_up
+        usable = 60 * (settings.minutes or 0) - state.last_validation_seconds - setting_up
         return min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1
 
     losses: list[Tensor] = []

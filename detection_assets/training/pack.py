@@ -53,13 +53,17 @@ def write_pack(card: ModelCard, train: Dataset, shards: Path, folder: Path) -> d
         "classes": objects.class_name.map({name: label for label, name in enumerate(card.classes)}).to_numpy(np.int64),
         "has_mask": objects.rle.notna().to_numpy(bool),
         "attributes": attributes,
-        "attributes_known": (objects.attributes_known & objects.class_name.isin(card.classes_with_attributes)).to_numpy(bool),
+        "attributes_known": (objects.attributes_known & objects.class_name.isin(card.classes_with_attributes)).to_numpy(
+            bool
+        ),
     }
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array)
     side = MASK_SIDE if card.masks else 0
     masks = np.lib.format.open_memmap(folder / "masks.npy", "w+", np.uint8, (len(objects), side, side // 8))
-    for row, (mask, height, *box) in enumerate(objects[["rle", "height", *XYXY]].itertuples(index=False) if side else ()):
+    for row, (mask, height, *box) in enumerate(
+        objects[["rle", "height", *XYXY]].itertuples(index=False) if side else ()
+    ):
         if isinstance(mask, str):
             masks[row] = np.packbits(rle.sample_window(mask, height, box, (side, side)), axis=1)
     masks.flush()
@@ -82,7 +86,9 @@ def _write_cells(pack: "Pack", folder: Path) -> int:
         targets = pack.batch(range(start, min(start + 32, len(pack)))).targets()
         grid, represented = KINDS[pack.card.settings.kind].encode_cells(pack.card, targets, pack.shape)
         if cells is None:
-            cells = np.lib.format.open_memmap(folder / "cells.npy", "w+", grid.numpy().dtype, (len(pack), *grid.shape[1:]))
+            cells = np.lib.format.open_memmap(
+                folder / "cells.npy", "w+", grid.numpy().dtype, (len(pack), *grid.shape[1:])
+            )
         cells[start : start + 32] = grid.numpy()
         lost += int((targets.valid & ~represented).sum())
     return lost

@@ -20,7 +20,9 @@ class Progress:
         self.say, self._epochs_table = say, epochs_table
         self._left = timedelta()
         # Bars in captured logs have frozen Dagster's UI.
-        self._bar = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        self._bar = rich.progress.Progress(
+            console=rich.console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+        )
         self._task = self._bar.add_task("Training", total=1)
 
     def __enter__(self) -> Self:
@@ -39,8 +41,10 @@ class Progress:
             write_epochs(self._epochs_table, epochs)
         last = epochs[-1]
         ap = "" if last.val_ap is None else f", val AP {last.val_ap:.3f}"
-        self.say(f"Epoch {last.epoch}: loss {last.loss:.3f}{ap}, {last.images_per_second:.0f} images/s, ETA {self._left}")
+        self.say(
+            f"Epoch {last.epoch}: loss {last.loss:.3f}{ap}, {last.images_per_second:.0f} images/s, ETA {self._left}"
+        )
 
 
 def write_epochs(path: Path, epochs: list[Epoch]) -> None:
-    tables.write_table(path, tables.from_rows((epoch.model_dump().values() for epoch in epochs), tables.EPOCHS))
+    tables.write_table(path, tables.from_rows((list(epoch.model_dump().values()) for epoch in epochs), tables.EPOCHS))

@@ -14,23 +14,22 @@ from detection_assets.training.augment import augment
 from detection_assets.training.muon import Muon
 from detection_assets.training.pack import Batch
 
-WARMUP = 0.05
-FINAL_RATE = 0.02
-MOSAIC_SHARE, MOSAIC_UNTIL = 0.7, 0.8
-BACKBONE_RATE = 0.2  # of the learning rate, where the backbone is pretrained
+# The recipe; docs/models.md says how it was chosen.
+WARMUP = 0.05  # of the budget
+FINAL_RATE = 0.02  # of the peak
+MOSAIC_SHARE, MOSAIC_UNTIL = 0.7, 0.8  # of the images, and of the budget
+BACKBONE_RATE = 0.12  # of the learning rate, where the backbone is pretrained
 WEIGHT_DECAY = 0.05
-MUON = True
-AVERAGED = 0.05
 _EAGER_STEPS = 3  # before a graph is recorded, so that cuDNN and the optimisers have set themselves up
 
 
 class Stepper:
-    def __init__(self, detector: Detector, hardware: Hardware, rate_scale: float = 1.0) -> None:
+    def __init__(self, detector: Detector, hardware: Hardware) -> None:
         self.detector, self.hardware = place(detector, hardware.device).train(), hardware
         self.averaged = copy.deepcopy(detector).eval().requires_grad_(False)
         self.pieces = 1  # how many parts a batch is cut into, to fit in memory
         self.replays = hardware.device.type == "cuda" and detector.fixed_shapes
-        self._peak_rate = detector.card.settings.learning_rate * rate_scale
+        self._peak_rate = detector.card.settings.learning_rate
         # Tensors, so that a recorded graph reads their new values.
         self._mosaic_share, self._average_rate = (torch.zeros((), device=hardware.device) for _ in range(2))
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
@@ -41,7 +40,9 @@ class Stepper:
 
     def _moving(self, model: Detector) -> list[Tensor]:
         frozen = {name for name, parameter in self.detector.named_parameters() if not parameter.requires_grad}
-        return [tensor for name, tensor in model.state_dict().items() if tensor.is_floating_point() and name not in frozen]
+        return [
+            tensor for name, tensor in model.state_dict().items() if tensor.is_floating_point() and name not in frozen
+        ]
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
         device, pretrained = self.hardware.device, self.detector.card.settings.pretrained
@@ -50,24 +51,32 @@ class Stepper:
         def groups(parameters: list[Tensor]) -> list[dict[str, Any]]:
             shares = {BACKBONE_RATE: [each for each in parameters if each in backbone]}
             shares.setdefault(1.0, []).extend(each for each in parameters if each not in backbone)
-            return [{"params": own, "share": share, "lr": torch.zeros((), device=device)} for share, own in shares.items() if own]
+            return [
+                {"params": own, "share": share, "lr": torch.zeros((), device=device)}
+                for share, own in shares.items()
+                if own
+            ]
 
-        # Muon takes the hidden convolutions. Depthwise filters, the stem and the output layers are no square-ish maps.
-        hidden = {layer.weight for layer in self.detector.modules() if MUON and isinstance(layer, torch.nn.Conv2d) and layer.groups == 1 and 16 <= min(layer.in_channels, layer.out_channels) and (MUON != "head" or layer.weight not in backbone)}
-        others = groups([parameter for parameter in self._parameters if parameter not in hidden])
-        optimisers = [torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0 if MUON else WEIGHT_DECAY, fused=True, capturable=self.replays)]
-        if hidden:
-            optimisers.append(Muon(groups([parameter for parameter in self._parameters if parameter in hidden]), WEIGHT_DECAY, self.hardware.dtype))
-        return optimisers
+        # Muon takes the dense convolutions; depthwise filters, stems and narrow outputs are not matrices that it suits.
+        convolutions = [layer for layer in self.detector.modules() if isinstance(layer, torch.nn.Conv2d)]
+        matrices = {layer.weight for layer in convolutions if min(layer.weight.shape[:2]) >= 16}
+        for_muon = groups([parameter for parameter in self._parameters if parameter in matrices])
+        for_adam = groups([parameter for parameter in self._parameters if parameter not in matrices])
+        return [
+            Muon(for_muon, WEIGHT_DECAY, self.hardware.dtype),
+            torch.optim.AdamW(for_adam, betas=(0.9, 0.99), weight_decay=0, fused=True, capturable=self.replays),
+        ]
 
     def __call__(self, batch: Batch, progress: float, step: int) -> Tensor:
         """Learn from a batch, when `progress` of the budget is spent. Returns the loss, still on the device."""
-        rate = min((progress + 1e-3) / WARMUP, 1) * (FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
+        rate = min((progress + 1e-3) / WARMUP, 1) * (
+            FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
+        )
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"].fill_(self._peak_rate * group["share"] * rate)
         self._mosaic_share.fill_(MOSAIC_SHARE * (progress < MOSAIC_UNTIL))
-        self._average_rate.fill_(1 / (1 + AVERAGED * step))  # the mean of about the last 5% of the steps
+        self._average_rate.fill_(1 / (1 + 0.05 * step))  # the mean of about the last 5% of the steps
         while True:
             try:
                 return self._replay(batch) if self.replays else self._step(batch)
@@ -119,7 +128,11 @@ class Stepper:
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed training needs."""
-        tensors = {f"{role}/{name}": tensor for role, model in self._models().items() for name, tensor in model.state_dict().items()}
+        tensors = {
+            f"{role}/{name}": tensor
+            for role, model in self._models().items()
+            for name, tensor in model.state_dict().items()
+        }
         for number, optimiser in enumerate(self.optimisers):
             for index, state in optimiser.state_dict()["state"].items():
                 tensors |= {f"optimiser{number}/{index}/{name}": tensor for name, tensor in state.items()}
@@ -134,7 +147,11 @@ class Stepper:
                 _, index, name = key.split("/")
                 parameter, saved = parameters[int(index)], tensors[key]
                 # Fused AdamW reads its state in the parameter's memory layout.
-                held = torch.empty_like(parameter).copy_(saved) if saved.shape == parameter.shape else saved.to(parameter.device, copy=True)
+                held = (
+                    torch.empty_like(parameter).copy_(saved)
+                    if saved.shape == parameter.shape
+                    else saved.to(parameter.device, copy=True)
+                )
                 optimiser.state[parameter][name] = held
 
     def _models(self) -> dict[str, Detector]:

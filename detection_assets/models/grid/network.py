@@ -9,8 +9,6 @@ from torch.nn import functional
 
 from detection_assets.models.layers import conv
 
-DEPTH = 1
-
 
 def _doubled(maps: Tensor) -> Tensor:
     return functional.interpolate(maps, scale_factor=2.0)
@@ -57,8 +55,8 @@ def cells(levels: Sequence[Tensor]) -> Tensor:
 class Head(nn.Module):
     def __init__(self, channels: int, classes: int, levels: int) -> None:
         super().__init__()
-        self.class_tower = nn.Sequential(*(Tower(channels, levels) for _ in range(DEPTH)))
-        self.box_tower = nn.Sequential(*(Tower(channels, levels) for _ in range(DEPTH)))
+        self.class_tower = Tower(channels, levels)
+        self.box_tower = Tower(channels, levels)
         self.logits, self.distances = nn.Linear(channels, classes), nn.Linear(channels, 4)
         nn.init.constant_(self.logits.bias, -math.log(99 * classes**0.5))  # few cells hold an object
         nn.init.normal_(self.distances.weight, std=0.01)

@@ -11,7 +11,7 @@ from detection_assets.models.layers import paired_iou
 STRIDES = (8, 16, 32)
 WINDOW = 4  # an object's candidates are the WINDOW × WINDOW cells around its centre, on every level
 TOP_CELLS = 10
-IOU_POWER = 2.0
+IOU_POWER = 2.0  # at 5, a short training on aquarium lost 0.04 AP: few early boxes are good
 SCORE_POWER = 0.5
 
 
@@ -42,7 +42,9 @@ class Cells(NamedTuple):
         return torch.cat([self.centres - boxes[..., :2], boxes[..., 2:] - self.centres], dim=-1) / self.strides / 2 - 1
 
 
-def assign(cells: Cells, shape: tuple[int, int], boxes: Tensor, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+def assign(
+    cells: Cells, shape: tuple[int, int], boxes: Tensor, scores: Tensor, targets: Targets
+) -> tuple[Tensor, Tensor]:
     """Each cell's object slot, and the score that it should give: 0 for background, at best its box's IoU.
 
     An object takes the candidates whose present boxes and scores suit it best. A cell wanted twice goes to the
@@ -66,8 +68,12 @@ def assign(cells: Cells, shape: tuple[int, int], boxes: Tensor, scores: Tensor, 
     winners = claims.new_full(boxes.shape[:2], -1).scatter_reduce(1, flat, claims, "amax")
     won = chosen & (winners.gather(1, flat) == claims).view_as(chosen)
     fit = fit * won
-    quality = fit / fit.amax(dim=2, keepdim=True).clamp(min=1e-20) * (iou * won).amax(dim=2, keepdim=True).clamp(min=0.05)
-    return winners.clamp(min=0) % slots, boxes.new_zeros(boxes.shape[:2]).scatter_reduce(1, flat, quality.flatten(1), "amax")
+    quality = (
+        fit / fit.amax(dim=2, keepdim=True).clamp(min=1e-20) * (iou * won).amax(dim=2, keepdim=True).clamp(min=0.05)
+    )
+    return winners.clamp(min=0) % slots, boxes.new_zeros(boxes.shape[:2]).scatter_reduce(
+        1, flat, quality.flatten(1), "amax"
+    )
 
 
 def _candidates(boxes: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -26,9 +26,13 @@ class MaskRcnn(Detector):
         self.rpn, self.heads = model.rpn, model.roi_heads
         if not card.masks:
             self.heads.mask_roi_pool = self.heads.mask_head = self.heads.mask_predictor = None
-        self.attributes = AttributeHead(card, self.heads.box_predictor.cls_score.in_features) if card.attributes else None
+        self.attributes = (
+            AttributeHead(card, self.heads.box_predictor.cls_score.in_features) if card.attributes else None
+        )
 
-    def _propose(self, images: Tensor, truth: list[dict[str, Tensor]] | None = None) -> tuple[dict[str, Tensor], list[tuple[int, int]], list[Tensor], dict[str, Tensor]]:
+    def _propose(
+        self, images: Tensor, truth: list[dict[str, Tensor]] | None = None
+    ) -> tuple[dict[str, Tensor], list[tuple[int, int]], list[Tensor], dict[str, Tensor]]:
         features = {name: feature.float() for name, feature in self.pyramid(self.backbone(images)).items()}
         shapes = [(images.shape[2], images.shape[3])] * len(images)
         with torch.autocast(images.device.type, enabled=False):  # anchors take the features' type
@@ -38,7 +42,9 @@ class MaskRcnn(Detector):
     def _box_features(self, features: dict[str, Tensor], boxes: list[Tensor], shapes: list[tuple[int, int]]) -> Tensor:
         return self.heads.box_head(self.heads.box_roi_pool(features, boxes, shapes))
 
-    def _mask_logits(self, features: dict[str, Tensor], boxes: list[Tensor], shapes: list[tuple[int, int]], labels: Tensor) -> Tensor:
+    def _mask_logits(
+        self, features: dict[str, Tensor], boxes: list[Tensor], shapes: list[tuple[int, int]], labels: Tensor
+    ) -> Tensor:
         pooled = self.heads.mask_roi_pool(features, boxes, shapes).contiguous(memory_format=torch.channels_last)
         logits = self.heads.mask_predictor(self.heads.mask_head(pooled))
         return logits[torch.arange(len(labels), device=labels.device), labels].float()
@@ -47,32 +53,50 @@ class MaskRcnn(Detector):
         features, shapes, proposals, _ = self._propose(images)
         logits, offsets = self.heads.box_predictor(self._box_features(features, proposals, shapes))
         boxes, scores, labels = self.heads.postprocess_detections(logits.float(), offsets.float(), proposals, shapes)
-        found = {"image": _image_numbers(boxes), "box": torch.cat(boxes), "score": torch.cat(scores), "label": torch.cat(labels) - 1}
+        found = {
+            "image": _image_numbers(boxes),
+            "box": torch.cat(boxes),
+            "score": torch.cat(scores),
+            "label": torch.cat(labels) - 1,
+        }
         if self.card.masks and not boxes_only:
-            found |= {"mask": self._mask_logits(features, boxes, shapes, found["label"] + 1).sigmoid(), "mask_window": found["box"]}
+            found |= {
+                "mask": self._mask_logits(features, boxes, shapes, found["label"] + 1).sigmoid(),
+                "mask_window": found["box"],
+            }
         if self.attributes and not boxes_only:
             found["attributes"] = self.attributes(self._box_features(features, boxes, shapes)).sigmoid()
         return found
 
     def loss(self, images: Tensor, targets: Targets) -> Tensor:
         slots = [valid.nonzero()[:, 0] for valid in targets.valid]
-        truth = [{"boxes": boxes[own], "labels": classes[own] + 1} for boxes, classes, own in zip(targets.boxes, targets.classes, slots, strict=True)]
+        truth = [
+            {"boxes": boxes[own], "labels": classes[own] + 1}
+            for boxes, classes, own in zip(targets.boxes, targets.classes, slots, strict=True)
+        ]
         features, shapes, proposals, losses = self._propose(images, truth)
-        has_mask_head, self.heads.mask_head = self.heads.mask_head, None  # or the sampler asks for full-size masks
+        has_mask_head, self.heads.mask_head = (self.heads.mask_head, None)  # or the sampler asks for full-size masks
         proposals, matches, labels, offsets = self.heads.select_training_samples(proposals, truth)
         self.heads.mask_head = has_mask_head
         box_features = self._box_features(features, proposals, shapes)
         logits, predicted = self.heads.box_predictor(box_features)
-        total = sum(losses.values(), sum(fastrcnn_loss(logits.float(), predicted.float(), labels, offsets)))
+        total = torch.stack(
+            [*losses.values(), *fastrcnn_loss(logits.float(), predicted.float(), labels, offsets)]
+        ).sum()
 
         positives = [(own > 0).nonzero()[:, 0] for own in labels]
         if self.attributes:
             matched = torch.cat([own[match[rows]] for own, match, rows in zip(slots, matches, positives, strict=True)])
             rows = targets.rows[_image_numbers(positives), matched]
-            total = total + self.attributes.loss(box_features[torch.cat(labels) > 0], targets, rows, torch.ones_like(rows))
+            total = total + self.attributes.loss(
+                box_features[torch.cat(labels) > 0], targets, rows, torch.ones_like(rows)
+            )
         if self.card.masks:
             positives = [rows[torch.randperm(len(rows), device=rows.device)[:MASKS_AN_IMAGE]] for rows in positives]
-            image, boxes = _image_numbers(positives), [own[rows] for own, rows in zip(proposals, positives, strict=True)]
+            image, boxes = (
+                _image_numbers(positives),
+                [own[rows] for own, rows in zip(proposals, positives, strict=True)],
+            )
             matched = torch.cat([own[match[rows]] for own, match, rows in zip(slots, matches, positives, strict=True)])
             mask_logits = self._mask_logits(features, boxes, shapes, targets.classes[image, matched] + 1)
             wanted = targets.masks_in(image, matched, torch.cat(boxes), mask_logits.shape[-1])
@@ -86,7 +110,11 @@ class MaskRcnn(Detector):
         return targets.boxes.new_zeros(len(targets.boxes), 0), targets.valid
 
     def class_rows(self) -> dict[str, tuple[int, int]]:
-        layers = {"box_predictor.cls_score": (1, 1), "box_predictor.bbox_pred": (4, 4), "mask_predictor.mask_fcn_logits": (1, 1)}
+        layers = {
+            "box_predictor.cls_score": (1, 1),
+            "box_predictor.bbox_pred": (4, 4),
+            "mask_predictor.mask_fcn_logits": (1, 1),
+        }
         return {f"heads.{layer}.{part}": rows for layer, rows in layers.items() for part in ("weight", "bias")}
 
 

@@ -23,7 +23,7 @@ STRIDES = (4, 8, 16, 32)
 
 def anchor_sizes(card: ModelCard, levels: int) -> tuple[tuple[float, ...], ...]:
     """A size a level, spanning the training objects, and never under the level's stride."""
-    sizes = np.geomspace(*card.object_sides, levels)
+    sizes = np.geomspace(min(card.object_sides), max(card.object_sides), levels)
     return tuple((max(float(size), 1.5 * STRIDES[0] * 2**level),) for level, size in enumerate(sizes))
 
 
@@ -73,15 +73,25 @@ class _Pyramid(FeaturePyramidNetwork):
         return super().forward(OrderedDict((str(level), feature) for level, feature in enumerate(features)))
 
 
-def _from_coco(card: ModelCard, classes: int, caps: dict[str, Any], pretrained: bool) -> tuple[nn.Module, nn.Module, Any]:
+def _from_coco(
+    card: ModelCard, classes: int, caps: dict[str, Any], pretrained: bool
+) -> tuple[nn.Module, nn.Module, Any]:
     # Frozen norms and early layers, as torchvision sets them when it loads these weights itself.
-    frozen = {"norm_layer": FrozenBatchNorm2d, "trainable_layers": 3} if card.settings.pretrained else {"norm_layer": nn.BatchNorm2d, "trainable_layers": 5}
+    frozen = (
+        {"norm_layer": FrozenBatchNorm2d, "trainable_layers": 3}
+        if card.settings.pretrained
+        else {"norm_layer": nn.BatchNorm2d, "trainable_layers": 5}
+    )
     body = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet50", weights=None, **frozen)
     model = detection.MaskRCNN(body, 91, rpn_anchor_generator=_anchors(card, 5), **caps)
     if pretrained:
         try:
             published = detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1
-            model.load_state_dict(load_file(card.settings.weights) if card.settings.weights else published.get_state_dict(check_hash=True, weights_only=True))
+            model.load_state_dict(
+                load_file(card.settings.weights)
+                if card.settings.weights
+                else published.get_state_dict(check_hash=True, weights_only=True)
+            )
         except Exception as error:  # urllib, safetensors and torch each raise their own
             raise download_error("coco", error) from None
     for norm in body.modules():
@@ -89,5 +99,7 @@ def _from_coco(card: ModelCard, classes: int, caps: dict[str, Any], pretrained: 
             norm.eps = 0.0  # these weights were trained so
     model.roi_heads.box_predictor = FastRCNNPredictor(1024, classes)
     model.roi_heads.mask_predictor.mask_fcn_logits = nn.Conv2d(256, classes, 1)
-    normalise = Normalize([255 * mean for mean in model.transform.image_mean], [255 * std for std in model.transform.image_std])
+    normalise = Normalize(
+        [255 * mean for mean in model.transform.image_mean], [255 * std for std in model.transform.image_std]
+    )
     return nn.Sequential(normalise, body.body), body.fpn, model

@@ -69,7 +69,9 @@ class YoloV1(Detector):
     @staticmethod
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
         assert isinstance(card.settings, YoloV1Settings)
-        return encode(targets, card.image_size, card.settings.grid_size, card.settings.boxes_per_cell, len(card.classes))
+        return encode(
+            targets, card.image_size, card.settings.grid_size, card.settings.boxes_per_cell, len(card.classes)
+        )
 
     def class_rows(self) -> dict[str, tuple[int, int]]:
         return {"head.output.weight": (0, 1), "head.output.bias": (0, 1)} if isinstance(self.head, ConvHead) else {}

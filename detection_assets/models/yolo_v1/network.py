@@ -41,7 +41,9 @@ class DenseHead(nn.Module):
         super().__init__()
         self.shape = (grid_size, grid_size, depth)
         side = -(-image_size // 64)
-        self.hidden = nn.Sequential(nn.Flatten(), nn.Linear(1024 * side**2, 4096), nn.LayerNorm(4096), _leaky(), nn.Dropout(0.5))
+        self.hidden = nn.Sequential(
+            nn.Flatten(), nn.Linear(1024 * side**2, 4096), nn.LayerNorm(4096), _leaky(), nn.Dropout(0.5)
+        )
         self.output = nn.Linear(4096, grid_size**2 * depth)
         nn.init.normal_(self.output.weight, std=1e-3)
 

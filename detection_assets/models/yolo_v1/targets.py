@@ -23,7 +23,10 @@ def encode(targets: Targets, side: int, grid_size: int, boxes_per_cell: int, cla
     box = torch.cat([torch.ones_like(sizes[..., :1]), centres - corners, sizes], dim=-1)
     one_hot = targets.classes[..., None] == torch.arange(classes, device=boxes.device)
     rows = torch.cat([one_hot, box.repeat(1, 1, boxes_per_cell)], dim=-1)
-    grid = rows.gather(1, (winners.clamp(min=0) % slots)[..., None].expand(-1, -1, rows.shape[2])) * (winners >= 0)[..., None]
+    grid = (
+        rows.gather(1, (winners.clamp(min=0) % slots)[..., None].expand(-1, -1, rows.shape[2]))
+        * (winners >= 0)[..., None]
+    )
     return grid.unflatten(1, (grid_size, grid_size)), targets.valid & (winners.gather(1, cells) == claims)
 
 

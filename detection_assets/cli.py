@@ -1,0 +1,151 @@
+"""The `detection-assets` command. Each imports its work when called, so that `--help` is instant."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from detection_assets.errors import UserError
+
+app = typer.Typer(
+    help="Labelled images in; detectors, mAP and reports out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Format = StrEnum("Format", ["rle_csv", "voc", "yolo", "coco", "png_masks"])
+Written = StrEnum("Written", ["rle_csv", "voc", "yolo", "coco"])
+ScoreColumn = StrEnum("ScoreColumn", ["first", "last"])
+
+Dataset = Annotated[str, Argument(help="A dataset's name in the project file.")]
+Images = Annotated[Path | None, Option(help="The photos' folder, if they lie apart from the labels.")]
+LabelFormat = Annotated[Format | None, Option("--format", help="Which labels to read, where there are several.")]
+Json = Annotated[bool, Option("--json", help="Print a JSON array of rows.")]
+
+
+@app.command()
+def init(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path()) -> None:
+    """Start a project, with a demo dataset."""
+    from detection_assets.commands import project
+
+    project.init(folder)
+
+
+@app.command()
+def add(
+    path: Annotated[Path, Argument(help="A dataset's folder or label file.")],
+    name: Annotated[str | None, Option(help="By default, the folder's name.")] = None,
+    images: Images = None,
+    label_format: LabelFormat = None,
+) -> None:
+    """Inspect a dataset, print what was found, and add it to the project file."""
+    from detection_assets.commands import datasets
+
+    datasets.add(path, name, images, label_format)
+
+
+@app.command()
+def convert(
+    source: Annotated[str, Argument(help="A dataset's folder or label file, or its name in the project.")],
+    output: Annotated[Path, Argument(help="A new folder.")],
+    to: Annotated[Written, Option(help="The format to write.")],
+    images: Images = None,
+    label_format: LabelFormat = None,
+) -> None:
+    """Write a dataset, photos and labels, in another format."""
+    from detection_assets.commands import datasets
+
+    datasets.convert(source, output, to, images, label_format)
+
+
+@app.command()
+def splits(dataset: Dataset, output: Annotated[Path, Argument(help="The CSV to write.")]) -> None:
+    """Export a dataset's splits, to commit and name under `splits:`."""
+    from detection_assets.commands import datasets
+
+    datasets.export_splits(dataset, output)
+
+
+@app.command()
+def sql(query: str, as_json: Json = False) -> None:
+    """Query the store's views, which `SHOW TABLES` lists."""
+    from detection_assets.commands import project
+
+    project.sql(query, as_json)
+
+
+@app.command()
+def score(
+    labels: Annotated[Path, Argument(help="Labels in any format that is read.")],
+    predictions: Annotated[Path, Argument(help="COCO results, a folder of YOLO text, or a Kaggle submission.")],
+    iou: Annotated[list[float] | None, Option(min=0.001, max=1, help="A threshold; by default 0.50 to 0.95.")] = None,
+    metric: Annotated[list[str] | None, Option(help="A metric; by default all that apply.")] = None,
+    images: Images = None,
+    label_format: LabelFormat = None,
+    names: Annotated[
+        Path | None, Option(help="Class names, a line each, for predictions that number them from 0.")
+    ] = None,
+    score_column: Annotated[
+        ScoreColumn | None, Option(help="Where YOLO rows give their score, after the class.")
+    ] = None,
+    skip_unknown: Annotated[
+        bool, Option("--skip-unknown", help="Leave out predictions of unknown images or classes.")
+    ] = False,
+    against: Annotated[Path | None, Option(help="Other predictions, for a paired comparison.")] = None,
+    report: Annotated[Path | None, Option(help="Write the HTML report here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Evaluate anyone's predictions. No project is needed."""
+    from detection_assets.commands import scoring
+
+    reading = scoring.Reading(images, label_format, names, score_column, skip_unknown)
+    scoring.score(
+        labels, predictions, reading, ious=iou or [], only=metric or [], against=against, report=report, as_json=as_json
+    )
+
+
+@app.command()
+def predict(
+    dataset: Dataset,
+    images: Annotated[list[Path], Argument(help="Image files and folders.")],
+    model: Annotated[str | None, Option(help="A model's name; by default the champion.")] = None,
+    min_score: Annotated[float | None, Option(min=0, max=1, help="In place of the thresholds chosen on val.")] = None,
+    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
+    csv: Annotated[Path | None, Option(help="Write the rows as CSV here.")] = None,
+    coco: Annotated[Path | None, Option(help="Write COCO results JSON here.")] = None,
+    draw: Annotated[Path | None, Option(help="Write the images, with detections drawn, into this folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Detect objects in images."""
+    from detection_assets.commands import serving
+
+    serving.predict(dataset, images, model, min_score, device, serving.Outputs(as_json, csv, coco, draw))
+
+
+@app.command()
+def baseline(dataset: Dataset) -> None:
+    """Write a dataset's current val AP into the file named by its `gate.baseline`."""
+    from detection_assets.commands import project
+
+    project.baseline(dataset)
+
+
+@app.command()
+def rollback(dataset: Dataset) -> None:
+    """Put the previous champion back in service."""
+    from detection_assets.commands import serving
+
+    serving.rollback(dataset)
+
+
+def main() -> None:
+    try:
+        app()
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error.filename or 'a file'}: {error.strerror or error}.")

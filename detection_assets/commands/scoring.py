@@ -1,0 +1,127 @@
+"""`detection-assets score`."""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from detection_assets.commands.output import print_json, print_table, records
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.text import read_text
+from detection_assets.errors import UserError
+from detection_assets.evaluation.bootstrap import compare
+from detection_assets.evaluation.matching import match
+from detection_assets.evaluation.scoring import RESAMPLES, Scoring, look_up
+from detection_assets.evaluation.thresholds import choose_thresholds
+from detection_assets.evaluation.trial import Trial
+from detection_assets.formats.loading import load_dataset
+from detection_assets.formats.results import read_predictions
+from detection_assets.geometry.boxes import COCO_IOUS
+from detection_assets.settings.base import parse
+from detection_assets.settings.project import DatasetSettings
+from detection_assets.store.atomic import write_text
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options that say how to read the labels and the predictions."""
+
+    images: Path | None
+    label_format: str | None
+    names: Path | None
+    score_column: Any
+    skip_unknown: bool
+
+    def labels(self, path: Path, *, masks: bool) -> Dataset:
+        entry = {"path": path, "images": self.images, "format": self.label_format and str(self.label_format)}
+        dataset, problems = load_dataset(parse(DatasetSettings, entry, "The labels"), need_photos=False, masks=masks)
+        dropped = problems[(problems.action == "dropped") & (problems.kind != "unlabelled_image")]
+        example = f" {dropped.file.iloc[0]}: {dropped.message.iloc[0]}." if len(dropped) else ""
+        if (dataset.instances.is_crowd | dataset.instances.is_difficult).all():
+            raise UserError(
+                f"{path} holds no usable object.{example} If the labels give no image sizes, pass `--images`."
+            )
+        if example:
+            print(f"Warning: {len(dropped)} labels or images are left out, such as{example}", file=sys.stderr)
+        if self.names:
+            names = [name.strip() for name in read_text(str(self.names)).splitlines() if name.strip()]
+            dataset = replace(
+                dataset, class_ids=dict.fromkeys(dataset.classes) | {name: index for index, name in enumerate(names)}
+            )
+        return dataset
+
+    def trial(self, dataset: Dataset, path: Path) -> Trial:
+        return Trial(
+            dataset, read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
+        )
+
+
+def score(
+    labels: Path,
+    predictions: Path,
+    reading: Reading,
+    *,
+    ious: list[float],
+    only: list[str],
+    against: Path | None,
+    report: Path | None,
+    as_json: bool,
+) -> None:
+    wants_masks = not only or any(name.startswith(("coco_mask", "kaggle", "attribute")) for name in only)
+    dataset = reading.labels(labels, masks=wants_masks)
+    scoring, thresholds = Scoring(reading.trial(dataset, predictions)), sorted(set(ious)) or COCO_IOUS
+    metrics = scoring.table(thresholds, only, coco_ious=thresholds)
+    if missing := set(only) - set(metrics.metric):
+        raise UserError(
+            f"{min(missing)} cannot be measured on these files: it needs masks, attributes or objects that they lack."
+        )
+    comparison = compare(scoring.matches("box"), match(reading.trial(dataset, against)), RESAMPLES) if against else None
+    if as_json:
+        rows = records(metrics.assign(dataset=labels.resolve().stem, model=predictions.resolve().stem, split=None))
+        print_json([{key: row[key] for key in ("dataset", "model", "split", *metrics.columns)} for row in rows])
+    else:
+        _print(metrics, ious or [0.5, 0.75])
+    notes = [f"Up to {scoring.trial.cap} detections count for each image and class, as the labels are dense."] * (
+        scoring.trial.cap > 100
+    )
+    if comparison:
+        notes.append(
+            f"Box AP against {against}: {comparison.difference:+.4f} "
+            f"(95% interval {comparison.low:+.4f} to {comparison.high:+.4f})."
+        )
+    if report:
+        from detection_assets.reports.model_report import ReportInputs, model_report
+
+        standard = metrics if not (ious or only) else scoring.table()
+        scoring.score_thresholds = choose_thresholds(scoring.matches("box"))
+        made = {
+            "Labels": labels,
+            "Predictions": predictions,
+            "Thresholds": "best F1 on these same images, so precision and recall are optimistic",
+        }
+        split = "the given labels"
+        inputs = ReportInputs(
+            predictions.resolve().name,
+            {split: scoring},
+            standard.assign(split=split),
+            provenance=made,
+            rival=str(against or ""),
+            comparison=comparison,
+        )
+        write_text(report, model_report(inputs))
+        notes.append(f"Report: {report}")
+    for note in notes:
+        print(note, file=sys.stderr if as_json else sys.stdout)
+
+
+def _print(metrics: pd.DataFrame, ious: list[float]) -> None:
+    means = metrics[metrics.class_name.isna()]
+    rows = [(name, *(look_up(means, name, iou=iou) for iou in (None, *ious))) for name in means.metric.unique()]
+    print_table(["metric", "mean", *(f"IoU {iou:g}" for iou in ious)], rows)
+    by_class = metrics[metrics.iou.isna() & metrics.metric.str.endswith("_ap")].dropna(subset="class_name")
+    if by_class.class_name.nunique() > 1:
+        print()
+        table = by_class.pivot_table("value", "class_name", "metric", sort=False).reset_index()
+        print_table(list(table.columns), (list(row.values()) for row in records(table)))

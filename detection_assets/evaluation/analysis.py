@@ -1,0 +1,99 @@
+"""Where a detector's AP goes, and which labels look wrong. Boxes only."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from detection_assets.evaluation import coco
+from detection_assets.evaluation.scoring import Scoring
+from detection_assets.evaluation.trial import Trial
+from detection_assets.geometry.boxes import XYXY
+
+# TIDE's error types: what each is, and what usually mends it.
+_ERRORS = {
+    "Cls": (
+        "Wrong class",
+        "Objects are found, but misnamed. Label more of the classes that the matrix below mixes up.",
+    ),
+    "Loc": (
+        "Poor box",
+        "Objects are found, but the box overlaps them by under half. Raise image_size, or train longer.",
+    ),
+    "Both": ("Wrong class and poor box", "Detections are wrong in both class and place. Train for longer."),
+    "Dupe": ("Duplicate", "Objects are detected twice. Check that touching objects are labelled consistently."),
+    "Bkg": (
+        "False alarm",
+        "Detections fall on background. Look for missing labels below, and add images without objects.",
+    ),
+    "Miss": ("Missed", "Objects go undetected. Label more like the misses below; if they are small, raise image_size."),
+}
+_LOOSE = (
+    "Boxes count at IoU 0.5 but fail stricter thresholds. "
+    "Raise image_size, train for longer, and check that labels are drawn tightly."
+)
+
+
+class Cost(NamedTuple):
+    name: str
+    ap: float
+    advice: str
+
+
+def error_costs(scoring: Scoring) -> list[Cost]:
+    """The AP50 that mending each type of error would gain."""
+    gains = scoring.evaluation("box").tide_errors()["delta_ap"]
+    return [Cost(name, gains[key], advice) for key, (name, advice) in _ERRORS.items()]
+
+
+def looseness(scoring: Scoring) -> Cost:
+    """The gap between AP50 and AP, which TIDE's types leave out."""
+    by_iou = np.nanmean(coco.precisions(scoring.evaluation("box"))[..., 0], axis=(1, 2))
+    return Cost("Loose boxes", by_iou[0] - by_iou.mean(), _LOOSE)
+
+
+def confusion(scoring: Scoring) -> np.ndarray:
+    """Counts by (label's class, detection's class), with background last, of the reported detections."""
+    reported = scoring.trial.with_detections(scoring.reported())
+    return coco.evaluate(reported, ious=[0.5]).confusion_matrix()["matrix"].astype(int)
+
+
+def calibration(scoring: Scoring) -> list[dict[str, Any]]:
+    return [row for row in scoring.evaluation("box").calibration()["bins"] if row["count"]]
+
+
+def mistakes(scoring: Scoring) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The missed labels and the false alarms, at IoU 0.5, among the reported detections."""
+    trial, matches, reported = scoring.trial, scoring.matches("box"), scoring.reported()
+    missed = ~trial.ignored
+    missed[matches.label[0, reported & matches.hit[0]]] = False
+    return trial.labels[missed], trial.detections[reported & matches.counted[0] & ~matches.hit[0]]
+
+
+def suspects(scoring: Scoring) -> pd.DataFrame:
+    """Likely label mistakes, likeliest first: a confident detection on no label, or on a label of another class.
+
+    hotcoco's own list takes one score threshold for all classes, and a model's classes differ widely in theirs.
+    """
+    trial = scoring.trial
+    missed, alarms = mistakes(scoring)
+    best = _best_overlaps(trial).reindex(alarms.index)
+    swapped = (best.iou >= 0.5) & best.label.isin(missed.index) & (best.labelled_as != alarms.class_name)
+    kinds = np.select([swapped, best.iou.fillna(0) < 0.3], ["wrong class", "missing label"], "")
+    found = alarms.assign(kind=kinds, labelled_as=best.labelled_as.where(swapped))[kinds != ""]
+    # A score is judged by the share of its class's true hits that it beats.
+    hits = trial.detections[scoring.matches("box").hit[0]].groupby("class_name").score.apply(np.sort)
+    beaten = [
+        np.searchsorted(hits.get(name, []), score) / max(1, len(hits.get(name, [])))
+        for name, score in zip(found.class_name, found.score, strict=True)
+    ]
+    found = found.assign(suspicion=np.add(beaten, found.kind == "wrong class") / 2).sort_values(
+        ["suspicion", "score"], ascending=False
+    )
+    return found[["image", "image_id", "kind", "class_name", "labelled_as", "score", "suspicion", *XYXY]]
+
+
+def _best_overlaps(trial: Trial) -> pd.DataFrame:
+    pairs = pd.DataFrame(trial.pairs(any_class=True)._asdict())
+    best = pairs.sort_values("iou").drop_duplicates("detection", keep="last").set_index("detection")
+    return best.assign(labelled_as=trial.labels.class_name.iloc[best.label].array)

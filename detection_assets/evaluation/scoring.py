@@ -1,0 +1,91 @@
+"""Every protocol that applies to a trial, as rows of the `metrics` table."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+import pandas as pd
+
+from detection_assets.errors import UserError
+from detection_assets.evaluation import attributes, bootstrap, coco, kaggle, thresholds, voc
+from detection_assets.evaluation.figures import Figure
+from detection_assets.evaluation.matching import match
+from detection_assets.evaluation.trial import Shape, Trial
+from detection_assets.geometry.boxes import COCO_IOUS
+
+RESAMPLES = 200
+
+# Each protocol's metrics start with one of these.
+_OPERATING = ("score_threshold", "precision", "recall")
+_FAMILIES = ("coco_box_a", "coco_mask_a", *voc.METRICS, "kaggle_", "attribute_", *_OPERATING)
+
+
+class Scoring:
+    """A trial with its COCO evaluations and matches, each made once, when first asked for."""
+
+    def __init__(self, trial: Trial, score_thresholds: Mapping[str, float] | None = None) -> None:
+        self.trial, self.score_thresholds = trial, score_thresholds
+        self.evaluation = cache(lambda shape: coco.evaluate(trial, shape))
+        self.matches = cache(lambda shape: match(trial, shape))
+
+    def table(
+        self, ious: Sequence[float] = COCO_IOUS, only: Collection[str] = (), *, coco_ious: Sequence[float] = COCO_IOUS
+    ) -> pd.DataFrame:
+        """`metric`, `class_name`, `iou` and `value`, for every metric or `only` some. `ious` are VOC's."""
+        if unknown := [name for name in only if not name.startswith(_FAMILIES)]:
+            raise UserError(
+                f"There is no metric {unknown[0]!r}. The main ones are coco_box_ap, coco_mask_ap, "
+                f"{', '.join(voc.METRICS)}, kaggle_score, attribute_ap and attribute_f1."
+            )
+        figures = [figure for figure in self._figures(ious, coco_ious, only) if not only or figure.metric in only]
+        return pd.DataFrame(figures, columns=Figure._fields).astype(
+            {"metric": str, "class_name": str, "iou": float, "value": float}
+        )
+
+    def _figures(self, ious: Sequence[float], coco_ious: Sequence[float], only: Collection[str]) -> Iterator[Figure]:
+        def wanted(*starts: str) -> bool:
+            return not only or any(name.startswith(starts) for name in only)
+
+        trial, standard = self.trial, tuple(coco_ious) == COCO_IOUS
+        if trial.ignored.all():  # nothing to find, so nothing is measured
+            return
+        for shape in trial.shapes:
+            if wanted(f"coco_{shape}_"):
+                evaluation = self.evaluation(shape) if standard else coco.evaluate(trial, shape, coco_ious)
+                yield from coco.figures(trial, evaluation, shape, coco_ious)
+            if standard and wanted(f"coco_{shape}_ap_low", f"coco_{shape}_ap_high"):
+                yield from self._intervals(shape)
+        if wanted(*voc.METRICS):
+            yield from voc.figures(trial, ious)
+        if self.score_thresholds and wanted(*_OPERATING):
+            yield from thresholds.figures(thresholds.operating_points(self.matches("box"), self.score_thresholds))
+        if "mask" in trial.shapes and wanted("kaggle_"):
+            yield from kaggle.figures(trial, self.reported())
+        if wanted("attribute_") and trial.described_classes:
+            yield from attributes.ap_figures(trial, trial.shapes[-1], trial.described_classes)
+            yield from attributes.f1_figures(self.matches("box"))
+
+    def reported(self) -> np.ndarray:
+        """The detections at or above their class's threshold; all of them where there are no thresholds."""
+        if self.score_thresholds:
+            return thresholds.above(self.trial.detections, self.score_thresholds)
+        return np.ones(len(self.trial.detections), bool)
+
+    def _intervals(self, shape: Shape) -> Iterator[Figure]:
+        if bootstrap.groups_of(self.trial.images).max() + 1 < bootstrap.FEWEST_GROUPS:
+            return
+        aps = bootstrap.resampled_aps(self.matches(shape), RESAMPLES)
+        for name, values in [(None, bootstrap.class_mean(aps)), *zip(self.trial.classes, aps.T, strict=True)]:
+            if not np.isnan(values[0]):
+                for end, value in zip(("low", "high"), bootstrap.interval(values), strict=True):
+                    yield Figure(f"coco_{shape}_ap_{end}", name, None, min(max(value, 0), 1))
+
+
+def look_up(
+    metrics: pd.DataFrame, metric: str, class_name: str | None = None, iou: float | None = None
+) -> float | None:
+    """One value of one split's table, or None if it was not measured."""
+    rows = metrics[metrics.metric == metric]
+    rows = rows[rows.class_name.isna() if class_name is None else rows.class_name == class_name]
+    rows = rows[rows.iou.isna() if iou is None else np.isclose(rows.iou, iou)]
+    return float(rows.value.iloc[0]) if len(rows) else None

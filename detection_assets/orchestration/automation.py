@@ -1,0 +1,94 @@
+"""Jobs, schedules and sensors: retraining with nobody watching."""
+
+import json
+import time
+from typing import Any
+
+import dagster as dg
+
+from detection_assets.errors import UserError
+from detection_assets.orchestration import webhook
+from detection_assets.orchestration.building import identifier
+from detection_assets.pipeline.data import DatasetStages
+from detection_assets.store.fingerprints import fingerprint
+
+
+def job_name(data: DatasetStages) -> str:
+    return f"{identifier(data.name)}_job"
+
+
+def dataset_job(data: DatasetStages) -> Any:
+    selection = dg.AssetSelection.key_prefixes([data.name]) | dg.AssetSelection.assets("catalog")
+    return dg.define_asset_job(
+        job_name(data), selection, description=f"Bring {data.name} up to date, from its files to its champion."
+    )
+
+
+def _waiting(instance: dg.DagsterInstance, data: DatasetStages) -> dg.SkipReason | None:
+    """One run in the queue is enough. Started runs do not count: a killed one stays so for ever."""
+    waiting = instance.get_run_ids(
+        dg.RunsFilter(job_name=job_name(data), statuses=[dg.DagsterRunStatus.QUEUED]), limit=1
+    )
+    return dg.SkipReason("A run is already waiting to start.") if waiting else None
+
+
+def dataset_schedule(data: DatasetStages) -> dg.ScheduleDefinition:
+    def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        return _waiting(context.instance, data) or dg.RunRequest()
+
+    try:
+        return dg.ScheduleDefinition(
+            name=f"{identifier(data.name)}_schedule",
+            job_name=job_name(data),
+            cron_schedule=data.settings.schedule,
+            execution_timezone=data.settings.timezone,
+            execution_fn=tick,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+        )
+    except dg.DagsterInvalidDefinitionError:
+        raise UserError(
+            f"datasets.{data.name}.schedule: {data.settings.schedule!r} is not a cron line, such as '0 2 * * *'."
+        ) from None
+
+
+def change_sensor(data: DatasetStages) -> dg.SensorDefinition:
+    settle = data.settings.settle_seconds
+
+    @dg.sensor(
+        name=f"{identifier(data.name)}_changed",
+        job_name=job_name(data),
+        minimum_interval_seconds=round(min(max(settle / 2, 1), 60)),
+        default_status=dg.DefaultSensorStatus.RUNNING,
+        description="Starts a run once the files' content has changed, and has then stopped changing.",
+    )
+    def changed(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        try:
+            content = fingerprint(data.scan(), data.settings.unlabelled and data.unlabelled())
+        except UserError as error:  # a run will fail with it, and so be seen, once it has lasted
+            content = fingerprint(str(error))
+        cursor = json.loads(context.cursor or "{}")
+        if cursor.get("seen") != content:
+            context.update_cursor(json.dumps(cursor | {"seen": content, "since": time.time()}))
+            return dg.SkipReason("The files have changed; waiting for them to settle.")
+        if cursor.get("launched") == content:
+            return dg.SkipReason("Nothing has changed.")
+        if time.time() - cursor["since"] < settle:
+            return dg.SkipReason("Waiting for the files to settle.")
+        context.update_cursor(json.dumps(cursor | {"launched": content}))
+        return _waiting(context.instance, data) or dg.RunRequest()
+
+    return changed
+
+
+def failure_sensor(url: str) -> dg.SensorDefinition:
+    @dg.run_failure_sensor(
+        name="report_failures", default_status=dg.DefaultSensorStatus.RUNNING, minimum_interval_seconds=10
+    )
+    def report_failures(context: dg.RunFailureSensorContext) -> None:
+        """Posts each failed run to the webhook."""
+        causes = [getattr(event.event_specific_data, "error", None) for event in context.get_step_failure_events()]
+        cause = next((error.message.strip() for error in causes if error), context.failure_event.message)
+        run = context.dagster_run
+        webhook.post(url, context.log, "failed", f"{run.job_name} failed: {cause}", job=run.job_name, run_id=run.run_id)
+
+    return report_failures

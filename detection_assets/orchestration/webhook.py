@@ -1,0 +1,25 @@
+"""Telling the user's webhook of promotions and failures."""
+
+import json
+import logging
+import os
+import urllib.request
+from http.client import HTTPException
+
+
+def post(url: str | None, log: logging.Logger, event: str, text: str, **details: str) -> None:
+    """Post JSON whose `text` suits chat services. A webhook that is down never fails a run."""
+    if not url:
+        return
+    target = os.environ.get(url.strip("${}"), "") if url.startswith("$") else url
+    if not target.startswith(("http://", "https://")):
+        log.warning(f"The webhook was not called: {url} does not hold an http or https URL")
+        return
+    body = json.dumps({"event": event, "text": text, **details}).encode()
+    try:
+        urllib.request.urlopen(
+            urllib.request.Request(target, body, {"Content-Type": "application/json"}), timeout=10
+        ).close()
+    except (OSError, HTTPException, ValueError) as error:
+        # Not the error's own text, which can quote the URL, and that is often a secret.
+        log.warning(f"The webhook could not be reached ({type(error).__name__} {getattr(error, 'code', '')})")

@@ -1,0 +1,147 @@
+"""Judging a dataset's new models against the one in service."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.errors import UserError
+from detection_assets.evaluation.gate import check_floors
+from detection_assets.evaluation.scoring import look_up
+from detection_assets.evaluation.trial import Trial
+from detection_assets.inference.predictor import Predictor
+from detection_assets.pipeline.data import DatasetStages
+from detection_assets.pipeline.model import ModelStages, trained_on, trial_of
+from detection_assets.release.judge import Judgement, judge
+from detection_assets.release.registry import Registry, Release, now
+from detection_assets.settings.card import ModelCard
+from detection_assets.settings.project import Floor
+from detection_assets.store.artifacts import Artifact
+from detection_assets.store.fingerprints import fingerprint
+
+
+@dataclass(frozen=True)
+class _Challenger:
+    stages: ModelStages
+    export: Artifact
+
+    @property
+    def version(self) -> str:
+        return self.export.facts["model"]
+
+    @property
+    def floors(self) -> list[Floor]:
+        return [floor for floor in self.stages.data.settings.gate_of(self.stages.name).floors if floor.split == "val"]
+
+    def release(self, promoted: bool, reason: str, floors: str | None = None) -> Release:
+        if promoted and self.export.facts["served_by"] != "ONNX":
+            reason += f"; served through PyTorch, because {self.export.facts['obstacle']}"
+        return Release(self.stages.name, self.version, now(), "promoted" if promoted else "rejected", reason, floors)
+
+
+def crown(data: DatasetStages) -> list[Release]:
+    """Judge each exported model that has not been judged, promote at most one, and return the decisions."""
+    data.require_passed_audit()
+    registry = Registry(data.store, data.name)
+    with registry.deciding():
+        decisions, fit = [], []
+        for challenger in _unjudged(data, registry):
+            metrics = challenger.stages.current("metrics").table("metrics")
+            if not challenger.export.facts["verified"]:
+                decisions.append(challenger.release(False, "its ONNX export does not give PyTorch's detections"))
+            elif failed := [
+                verdict.message for verdict in check_floors(challenger.floors, metrics) if not verdict.passed
+            ]:
+                decisions.append(challenger.release(False, "; ".join(failed), fingerprint(challenger.floors)))
+            else:
+                fit.append(challenger)
+        judgements = _judgements(data, registry, fit)
+        winner = max(
+            (row for row, each in enumerate(judgements) if each.better),
+            key=lambda row: judgements[row].gain,
+            default=None,
+        )
+        for row, (challenger, judgement) in enumerate(zip(fit, judgements, strict=True)):
+            outdone = (
+                judgement.better
+                and row != winner
+                and winner is not None
+                and f"{fit[winner].stages.name} did better still; "
+            )
+            decisions.append(challenger.release(row == winner, (outdone or "") + judgement.reason))
+            if row == winner:
+                registry.keep(decisions[-1], challenger.export.folder)
+        if decisions:
+            registry.record(decisions)
+    return decisions
+
+
+def _unjudged(data: DatasetStages, registry: Registry) -> list[_Challenger]:
+    """A model is judged once, unless it was floors that rejected it and they have changed."""
+    judged, found = {(each.model, each.version, each.floors) for each in registry.releases()}, []
+    for name in data.settings.models:
+        stages = ModelStages(data, name)
+        if export := data.store.find(f"{stages.key}/export"):
+            challenger = _Challenger(stages, export)
+            current = stages.current("metrics").facts["model"] == challenger.version
+            if current and not judged & {
+                (name, challenger.version, floors) for floors in (None, fingerprint(challenger.floors))
+            }:
+                found.append(challenger)
+    return found
+
+
+def _judgements(data: DatasetStages, registry: Registry, challengers: list[_Challenger]) -> list[Judgement]:
+    if not (challengers and (champion := registry.champion())):
+        return list(map(_first_judgement, challengers))
+    bundle, val = registry.bundle(champion), data.dataset().split("val")
+    unseen = val.images[~val.images.content_hash.isin(trained_on(bundle))]
+    judgements = []
+    for challenger in challengers:
+        model = challenger.stages.parent(challenger.export, "model").folder
+        images = val.of_images(unseen[~unseen.content_hash.isin(trained_on(model))])
+        if (images.instances.is_crowd | images.instances.is_difficult).all():
+            judgements.append(Judgement(False, 0, "no val image with objects is new to both it and the champion"))
+            continue
+        # The best epoch was picked on these very images, which flatters it. The last epoch was not.
+        weights = "last.safetensors" if (model / "last.safetensors").exists() else "weights.safetensors"
+        trials = (
+            _trial(challenger.stages.predictor(model, weights), images),
+            _trial(challenger.stages.predictor(bundle), images),
+        )
+        judgements.append(judge(*trials, challengers=len(challengers)))
+    return judgements
+
+
+def _trial(predictor: Predictor, dataset: Dataset) -> Trial:
+    return trial_of(predictor.card, dataset, predictor.predict_listed(dataset.images, min_score=0))
+
+
+def _first_judgement(challenger: _Challenger) -> Judgement:
+    metrics = challenger.stages.current("metrics").table("metrics")
+    ap = look_up(metrics[metrics.split == "val"], "coco_box_ap") or 0
+    return Judgement(True, ap, f"there was no champion, and it passes the floors, with val box AP {ap:.3f}")
+
+
+def served(data: DatasetStages, model: str | None = None) -> tuple[str, Path, dict[str, float]]:
+    """The name, folder and score thresholds of the champion, or of a named model's newest version."""
+    if model is None:
+        registry = Registry(data.store, data.name)
+        if champion := registry.champion():
+            return (
+                champion.model,
+                registry.bundle(champion),
+                ModelCard.read(registry.bundle(champion)).score_thresholds,
+            )
+        raise UserError(
+            f"{data.name} has no champion. Materialise '*{data.name}/champion', or name a model with `--model`."
+        )
+    if model not in data.settings.models:
+        raise UserError(f"{data.name} has no model {model!r}; its models are {', '.join(data.settings.models)}.")
+    stages = ModelStages(data, model)
+    metrics, export = stages.current("metrics"), data.store.find(f"{stages.key}/export")
+    exported = export and export.facts["verified"] and export.facts["model"] == metrics.facts["model"]
+    return (
+        model,
+        (export if export and exported else stages.parent(metrics, "model")).folder,
+        metrics.facts["score_thresholds"],
+    )

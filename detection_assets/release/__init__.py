@@ -1,0 +1,1 @@
+"""Exporting a model, judging it against the champion, and the record of what is in service."""

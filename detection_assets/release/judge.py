@@ -1,0 +1,45 @@
+"""Whether a challenger is better than the champion, beyond the luck of the val split."""
+
+from typing import NamedTuple
+
+from detection_assets.evaluation.bootstrap import compare
+from detection_assets.evaluation.matching import match
+from detection_assets.evaluation.trial import Shape, Trial
+
+ALPHA = 0.025  # one-sided, shared among a run's challengers
+CLASS_ALPHA = 0.05  # shared among the classes
+
+
+class Judgement(NamedTuple):
+    better: bool
+    gain: float
+    reason: str
+
+
+def judge(challenger: Trial, champion: Trial, challengers: int = 1, resamples: int = 1000) -> Judgement:
+    """Both trials are of the same images. Masks decide where both have them, else boxes."""
+    shape: Shape = "mask" if "mask" in challenger.shapes and "mask" in champion.shapes else "box"
+    result = compare(match(challenger, shape), match(champion, shape), resamples)
+    evidence = (
+        f"{shape} AP {result.first:.3f} against the champion's {result.second:.3f} "
+        f"on {len(challenger.images)} val images (p = {result.p_better:.2g}, and under {ALPHA / challengers:.2g} is needed)"
+    )
+    if result.p_better >= ALPHA / challengers:
+        return Judgement(False, result.difference, f"not shown to be better: {evidence}")
+    if worse := holm(result.p_worse_by_class, CLASS_ALPHA):
+        return Judgement(False, result.difference, f"significantly worse on {', '.join(worse)}, despite {evidence}")
+    if "mask" in champion.shapes and shape == "box":
+        return Judgement(
+            False, result.difference, f"it has no masks, which the champion's users get, despite {evidence}"
+        )
+    return Judgement(True, result.difference, f"better: {evidence}")
+
+
+def holm(p_values: dict[str, float], alpha: float) -> list[str]:
+    """The hypotheses that Holm's step-down procedure rejects."""
+    rejected: list[str] = []
+    for name in sorted(p_values, key=p_values.__getitem__):
+        if p_values[name] > alpha / (len(p_values) - len(rejected)):
+            break
+        rejected.append(name)
+    return rejected

@@ -1,0 +1,115 @@
+"""Plotly figures as plain data. Plotly reads tags in its text, so users' names are escaped here."""
+
+import html
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+Chart = dict[str, Any]
+
+SPLIT_COLOURS = {"train": "#2f6fde", "val": "#f29a2e", "test": "#1fa37a", "set aside": "#9aa3b2"}
+
+
+def _plain(values: Iterable[Any]) -> list[Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, str):
+            return html.escape(value, quote=False)
+        if isinstance(value, np.ndarray | list):
+            return _plain(value)
+        return None if value is None or math.isnan(value) else float(f"{value:.5g}")
+
+    return [plain(value) for value in values]
+
+
+def _chart(
+    traces: list[Chart], x: str, y: str, x_axis: Chart | None = None, y_axis: Chart | None = None, **layout: Any
+) -> Chart:
+    axes = {
+        name: {"title": {"text": title}, "automargin": True, **(own or {})}
+        for name, title, own in (("xaxis", x, x_axis), ("yaxis", y, y_axis))
+    }
+    return {"data": traces, "layout": {**axes, "showlegend": len(traces) > 1, **layout}}
+
+
+def _trace(name: str, xs: Iterable[Any], ys: Iterable[Any], **style: Any) -> Chart:
+    colour = {"marker": {"color": SPLIT_COLOURS[name]}} if name in SPLIT_COLOURS else {}
+    return {"name": _plain([name])[0], "x": _plain(xs), "y": _plain(ys), **colour, **style}
+
+
+def lines(
+    series: Mapping[str, tuple[Iterable[Any], Iterable[Any]]],
+    x: str,
+    y: str,
+    *,
+    shares: bool = False,
+    markers: bool = False,
+    steps: bool = False,
+    log_x: bool = False,
+) -> Chart:
+    style = {
+        "mode": "lines+markers" if markers else "lines",
+        "connectgaps": True,
+        "line": {"shape": "hv" if steps else "linear"},
+    }
+    traces = [_trace(name, xs, ys, **style) for name, (xs, ys) in series.items()]
+    return _chart(
+        traces,
+        x,
+        y,
+        {"type": "log", "dtick": "D2", "tickformat": "~g"} if log_x else None,
+        {"range": [0, 1.03]} if shares else {"rangemode": "tozero"},
+    )
+
+
+def bars(series: Mapping[str, Mapping[str, float]], value: str, *, stacked: bool = False) -> Chart:
+    """Horizontal bars, which leave room for long names."""
+    traces = [_trace(name, own.values(), own.keys(), type="bar", orientation="h") for name, own in series.items()]
+    rows = max((len(own) for own in series.values()), default=0)
+    names = {"type": "category", "autorange": "reversed", "dtick": 1, "ticksuffix": " "}
+    return _chart(
+        traces, value, "", None, names, barmode="stack" if stacked else "group", height=max(300, 110 + 20 * rows)
+    )
+
+
+def heatmap(
+    values: np.ndarray, columns: Iterable[Any], rows: Iterable[Any], x: str, y: str, *, counts: np.ndarray | None = None
+) -> Chart:
+    """With `counts`, the axes are names and each cell shows its count."""
+    trace = {"type": "heatmap", "z": _plain(values), "x": _plain(columns), "y": _plain(rows), "showscale": False}
+    trace |= {
+        "colorscale": [[0, "#f5f8fe"], [1, "#2f6fde"]],
+        "zmin": 0,
+        "hovertemplate": "%{y}, %{x}: %{z}<extra></extra>",
+    }
+    axis: Chart = {"showgrid": False}
+    if counts is not None:
+        trace |= {
+            "text": counts.tolist(),
+            "texttemplate": "%{text}" if len(counts) <= 15 else "",
+            "hovertemplate": "%{y}, %{x}: %{text}<extra></extra>",
+        }
+        axis |= {"type": "category", "dtick": 1}
+    return _chart(
+        [trace],
+        x,
+        y,
+        axis,
+        axis | {"autorange": "reversed"},
+        height=max(300, 140 + 18 * len(values) * (counts is not None)),
+    )
+
+
+def bubbles(xs: Iterable[float], ys: Iterable[float], counts: np.ndarray, x: str, y: str) -> Chart:
+    marker = {"size": _plain(7 + 25 * np.sqrt(counts / counts.max(initial=1))), "opacity": 0.6}
+    trace = _trace(
+        "",
+        xs,
+        ys,
+        mode="markers",
+        marker=marker,
+        text=counts.tolist(),
+        hovertemplate="%{x} × %{y}: %{text}<extra></extra>",
+    )
+    return _chart([trace], x, y, {"rangemode": "tozero"}, {"rangemode": "tozero"})

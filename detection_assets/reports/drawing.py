@@ -1,0 +1,120 @@
+"""Boxes and masks drawn on photos."""
+
+import base64
+import colorsys
+import io
+from collections.abc import Sequence
+from functools import cache
+
+import pandas as pd
+from PIL import Image, ImageDraw, ImageFont
+
+from detection_assets.datasets.images import UnreadableImage, load_image
+from detection_assets.geometry import rle
+from detection_assets.geometry.boxes import fit_size
+
+Colour = tuple[int, int, int]
+
+WHITE, RED = (255, 255, 255), (255, 40, 40)
+_MOST_CAPTIONS = 16  # more would hide the picture
+
+
+def class_colour(position: int) -> Colour:
+    """Bright hues, each a golden angle on from the last, so that any number of classes stay apart."""
+    red, green, blue = colorsys.hsv_to_rgb((0.42 + position * 0.381966) % 1, 0.72, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def photo(path: str, size: tuple[int, int], longest: int) -> Image.Image:
+    """The photo at `path`, of the original `size`, scaled. One that has since gone is left grey."""
+    try:
+        return Image.fromarray(load_image(path, longest)[0])
+    except UnreadableImage:
+        return Image.new("RGB", fit_size(*size, longest), "grey")
+
+
+def layer(
+    objects: pd.DataFrame,
+    size: tuple[int, int],
+    shown: tuple[int, int],
+    classes: Sequence[str],
+    *,
+    colour: Colour | None = None,
+    captions_below: bool = False,
+) -> Image.Image:
+    """A transparent picture of `shown` size with the objects of an image of `size`.
+
+    With one `colour` they are outlines; otherwise each takes its class's colour, and masks are filled.
+    """
+    canvas, scale = Image.new("RGBA", shown), shown[0] / size[0]
+    unit = max(1, round(max(shown) / 700))
+    rows = list(objects.itertuples())
+    colours = [
+        colour or class_colour(classes.index(row.class_name) if row.class_name in classes else len(classes))
+        for row in rows
+    ]
+    for row, own in zip(rows, colours, strict=True):
+        if not colour and isinstance(getattr(row, "rle", None), str):
+            crop, left, top = rle.to_crop(rle.resize(row.rle, *size[::-1], *shown[::-1]), *shown[::-1])
+            if crop.size:
+                canvas.paste((*own, 95), (left, top), Image.fromarray(crop))
+    draw, font = ImageDraw.Draw(canvas), _font(13 * unit)
+    for row, own in zip(rows, colours, strict=True):
+        x1, y1, x2, y2 = (corner * scale for corner in (row.x1, row.y1, row.x2, row.y2))
+        draw.rectangle(
+            (x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=own, width=unit * (1 if colour == WHITE else 2)
+        )
+        if row.class_name and len(rows) <= _MOST_CAPTIONS:
+            text, height = _caption(row), 16 * unit
+            width = draw.textlength(text, font) + 4
+            x = max(0, min(x1, shown[0] - width))
+            y = min(y2, shown[1] - height) if captions_below else max(0, y1 - height)
+            draw.rectangle((x, y, x + width, y + height - 1), fill=(*own, 225))
+            draw.text((x + 2, y), text, fill="black", font=font)
+    return canvas
+
+
+def _caption(row: tuple) -> str:
+    score, attributes = getattr(row, "score", None), list(getattr(row, "attributes", ()))
+    text = getattr(row, "class_name", "")[:24] + ("" if score is None else f" {score:.2f}")
+    return " ".join((text + (f": {', '.join(attributes)[:40]}" if attributes else "")).split())
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
+
+
+def drawn(path: str, size: tuple[int, int], objects: pd.DataFrame, classes: Sequence[str], longest: int) -> Image.Image:
+    picture = photo(path, size, longest)
+    overlay = layer(objects, size, picture.size, classes)
+    picture.paste(overlay, mask=overlay)
+    return picture
+
+
+def preview(images: pd.DataFrame, objects: pd.DataFrame, classes: Sequence[str]) -> bytes:
+    """A strip of up to three images with their objects, as a JPEG small enough for Dagster's event log."""
+    chosen = images[images.image_id.isin(objects.image_id)][:3] if len(objects) else images[:3]
+    strip = Image.new("RGB", (max(1, len(chosen)) * 388, 384), "white")
+    bottom = 1
+    for position, image in enumerate(chosen.itertuples()):
+        picture = drawn(
+            image.path, (image.width, image.height), objects[objects.image_id == image.image_id], classes, 384
+        )
+        strip.paste(picture, (position * 388, 0))
+        bottom = max(bottom, picture.height)
+    return encode(strip.crop((0, 0, strip.width, bottom)))
+
+
+def encode(picture: Image.Image) -> bytes:
+    """JPEG, or PNG for a layer."""
+    buffer = io.BytesIO()
+    if picture.mode == "RGBA":
+        picture.save(buffer, "PNG", compress_level=3)
+    else:
+        picture.save(buffer, "JPEG", quality=72)
+    return buffer.getvalue()
+
+
+def data_url(encoded: bytes) -> str:
+    return f"data:image/{'png' if encoded[1:4] == b'PNG' else 'jpeg'};base64,{base64.b64encode(encoded).decode()}"

@@ -1,0 +1,91 @@
+"""A dataset's report: what is in it, and what is wrong with it."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.profile import profile
+from detection_assets.reports import charts
+from detection_assets.reports.pages import card, render
+
+# These keep the file small at any dataset size.
+_CHARTED_NAMES, _PROBLEMS, _GALLERY = 60, 2000, 12
+
+
+def problem_summary(problems: pd.DataFrame) -> pd.DataFrame:
+    """A row for each kind of problem: its `count`, and the `file` and `message` of the first."""
+    summary = problems.groupby(["action", "kind"]).agg(
+        count=("file", "size"), file=("file", "first"), message=("message", "first")
+    )
+    order = {"dropped": 0, "repaired": 1, "noted": 2}
+    return summary.reset_index().sort_values("action", key=lambda actions: actions.map(order), kind="stable")
+
+
+def profile_report(name: str, dataset: Dataset, problems: pd.DataFrame, source: dict[str, Any]) -> str:
+    figures, summary = profile(dataset), problem_summary(problems)
+    # Each kind gets an equal share of the list, so that a flood of one cannot hide another.
+    listed = problems.groupby("kind").head(_PROBLEMS // max(1, len(summary)))
+    listed = listed.assign(file=listed.file.str.removeprefix(source["root"] + "/"), message=listed.message.str[:400])
+    return render(
+        "profile.html",
+        name=name,
+        source=source,
+        dataset=dataset,
+        figures=figures,
+        summary=summary.to_dict("records"),
+        problems=listed.astype({"line": "Int64"}).astype(object).fillna("").to_dict("records"),
+        problem_count=len(problems),
+        charts=_charts(figures) if len(dataset.instances) else {},
+        gallery=[
+            card(
+                image,
+                str(image.split) if pd.notna(image.split) else "set aside",
+                dataset.classes,
+                {"labels": dataset.instances[dataset.instances.image_id == image.image_id]},
+            )
+            for image in _showcase(dataset).itertuples()
+        ],
+    )
+
+
+def _showcase(dataset: Dataset) -> pd.DataFrame:
+    """An image for each of the rarest classes, then others at random."""
+    shuffled = dataset.instances[["image_id", "class_name"]].sample(frac=1, random_state=0)
+    rarest = shuffled.groupby("class_name").image_id.first()[shuffled.class_name.value_counts().index[::-1]]
+    chosen = pd.concat(
+        [rarest[: _GALLERY // 2], dataset.images.image_id.sample(frac=1, random_state=0)]
+    ).drop_duplicates()
+    return dataset.images[dataset.images.image_id.isin(chosen[:_GALLERY])]
+
+
+def _charts(figures: dict[str, Any]) -> dict[str, charts.Chart]:
+    def balance(counts: pd.DataFrame) -> charts.Chart:
+        return charts.bars(counts[:_CHARTED_NAMES].to_dict(), "Objects", stacked=True)
+
+    def distribution(counts: pd.DataFrame, x: str, y: str, *, log_x: bool = False) -> charts.Chart:
+        shares = counts / counts.sum().clip(lower=1)
+        return charts.lines({split: (shares.index, shares[split]) for split in shares}, x, y, steps=True, log_x=log_x)
+
+    together, sizes, centres = figures["together"], figures["image_sizes"], (np.arange(20) + 0.5) / 20
+    found = {
+        "Objects by class": balance(figures["classes"]),
+        "Objects by attribute": balance(figures["attributes"]) if len(figures["attributes"]) else None,
+        "Objects an image": distribution(figures["objects_an_image"], "Objects", "Share of images"),
+        "Box size": distribution(figures["sides"], "√area / the image's longer side", "Share of objects", log_x=True),
+        "Box aspect": distribution(figures["aspects"], "Width / height", "Share of objects", log_x=True),
+        "Box centres": charts.heatmap(figures["positions"], centres, centres, "Across the image", "Down the image"),
+        "Image sizes": charts.bubbles(sizes.width, sizes.height, sizes.images.to_numpy(), "Width", "Height"),
+        "Images that hold both classes": charts.heatmap(
+            together.to_numpy() / np.diag(together)[:, None],
+            together.columns,
+            together.index,
+            "",
+            "",
+            counts=together.to_numpy(),
+        )
+        if len(together) > 1
+        else None,
+    }
+    return {title: chart for title, chart in found.items() if chart}
