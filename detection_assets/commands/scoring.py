@@ -36,7 +36,7 @@ class Reading:
 
     def labels(self, path: Path, *, masks: bool) -> Dataset:
         entry = {"path": path, "images": self.images, "format": self.label_format and str(self.label_format)}
-        dataset, problems = load_dataset(parse(DatasetSettings, entry, "The labels"), need_photos=False, masks=masks)
+        dataset, problems = load_dataset(parse(DatasetSettings, entry, "The labels"), for_scoring=True, masks=masks)
         dropped = problems[(problems.action == "dropped") & (problems.kind != "unlabelled_image")]
         example = f" {dropped.file.iloc[0]}: {dropped.message.iloc[0]}." if len(dropped) else ""
         if (dataset.instances.is_crowd | dataset.instances.is_difficult).all():

@@ -56,27 +56,24 @@ class Annotations:
         """Declare the labelled photo that `reference` names, of (width, height) `size`. Returns its handle."""
         found = self.photos.find(reference, file)
         path = found[0] if len(found) == 1 else None
-        if path in self._by_photo:
-            return self._again(self._by_photo[path], file, line)
-        if path:
-            self._by_photo[path] = len(self._images)
+        split = split or (path and self.listing.split_of_folder(path))
+        first = self._images[self._by_photo[path]] if path in self._by_photo else None
+        if path and first and first[_FILE] == file:
+            return self._by_photo[path]
+        image, image_id = len(self._images), image_id or stem(path or reference)
+        known_as = path or (None if self._need_photos else reference)
+        self._images.append([image_id, known_as, *size, split, file, line, 0])
+        if first and split and first[_SPLIT] not in (None, split):  # a leak, which the splits will mend
+            self._images[image][0] = f"{split}/{image_id}"
+        elif first:
+            self.set_aside(image, "labelled_twice", f"{path} is also labelled in {first[_FILE]}")
+        elif path:
+            self._by_photo[path] = image
         elif found:
             self.report(file, line, "ambiguous_image", "dropped", f"{reference} could be {' or '.join(found)}")
         elif self._need_photos:
             self.report(file, line, "missing_image", "dropped", f"no image was found for {reference}")
-        split = split or (path and self.listing.split_of_folder(path))
-        known_as = path or (None if self._need_photos else reference)
-        self._images.append([image_id or stem(path or reference), known_as, *size, split, file, line, 0])
-        return len(self._images) - 1
-
-    def _again(self, image: int, file: str, line: int | None) -> int:
-        """A second entry for one photo. In another file it is a rival label set, and is kept apart."""
-        first = self._images[image]
-        if first[_FILE] == file:
-            return image
-        self._images.append([*first[:_SPLIT], None, file, line, 0])
-        self.set_aside(len(self._images) - 1, "labelled_twice", f"{first[_PATH]} is also labelled in {first[_FILE]}")
-        return len(self._images) - 1
+        return image
 
     def add(
         self,
@@ -123,9 +120,12 @@ class Annotations:
         labelled = len(self._images)
         background = missing_labels == "background" or (self.lists_only_positives and not missing_labels)
         unlabelled = self._account_for_other_photos(background)
-        if len({image[_SPLIT] for image in self._images} - {None}) < 2:
-            for image in self._images:  # Kaggle's lone `train.csv` is all the labels, not a split of them
+        given = {image[_SPLIT] for image in self._images}
+        for image in self._images:
+            if len(given) == 1 or given == {"train", None}:  # Kaggle's lone `train.csv` is all the labels
                 image[_SPLIT] = None
+            elif "train" not in given:  # what is not held out is for training
+                image[_SPLIT] = image[_SPLIT] or "train"
         usable = [image for row, image in enumerate(self._images) if row not in self._unreadable]
         paths = [self.listing.relative(image[_PATH] or image[_FILE]) for image in usable]
         for image, image_id in zip(usable, distinct_ids([image[0] for image in usable], paths), strict=True):

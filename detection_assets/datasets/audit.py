@@ -59,7 +59,8 @@ def audit(
     def of_kind(*kinds: str) -> pd.DataFrame:
         return problems[problems.kind.isin(kinds)]
 
-    empty = [split for split in ("train", "val") if split not in by_split]
+    counted = set(objects.split[~(objects.is_crowd | objects.is_difficult)])
+    empty = [split for split in ("train", "val") if split not in counted]
     leaks, twins = of_kind("split_leak"), of_kind("duplicate", "near_duplicate")
     rare = by_split.sum(axis=1).loc[lambda counts: counts < RARE_OBJECTS]
     names = pd.concat(

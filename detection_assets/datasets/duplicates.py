@@ -30,10 +30,11 @@ def similar_pairs(thumbnails: Sequence[bytes]) -> tuple[Pairs, Pairs]:
     for start in range(0, len(pairs), 2048):
         batch = pairs[start : start + 2048]
         first, second = (_pixels([thumbnails[row] for row in side]) for side in batch.T)
-        # JPEG keeps brightness far better than colour, so the two get different tolerances.
+        # JPEG keeps brightness far better than colour, so colour is compared on a coarser grid.
         difference = first - second
-        close = (np.abs(_grey(difference)).max(axis=1) <= 7) & (np.abs(difference).max(axis=(1, 2)) <= 40)
-        close &= np.abs(difference).mean(axis=(1, 2)) <= 3
+        colour = difference.reshape(-1, 4, _SIDE // 4, 4, _SIDE // 4, 3).mean(axis=(2, 4))
+        close = (np.abs(_grey(difference)).max(axis=1) <= 10) & (np.abs(_grey(difference)).mean(axis=1) <= 2)
+        close &= np.abs(colour).max(axis=(1, 2, 3)) <= 8
         correlation = (_standardised(_grey(first)) * _standardised(_grey(second))).mean(axis=1)
         is_same = close & (correlation > 0.99)
         same += map(tuple, batch[is_same].tolist())

@@ -51,10 +51,9 @@ def load_image(path: str | Path, longest: int | None = None) -> tuple[np.ndarray
     """Upright (height, width, 3) uint8 pixels, scaled to a `longest` side, and the unscaled (width, height)."""
     with open_image(path) as stored:
         original = _upright_size(stored)
-        window = None
-        if longest and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1:
-            # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size.
-            window = (stored.draft(None, fit_size(*original, longest)) or (None, None))[1]
+        # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size, rounded up to whole pixels.
+        drafted = stored.draft(None, fit_size(*stored.size, longest)) if longest else None
+        window = drafted[1] if drafted and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1 else None
         ImageOps.exif_transpose(stored, in_place=True)
         image = _to_rgb(stored)
         if longest:

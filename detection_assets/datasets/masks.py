@@ -26,10 +26,13 @@ def decode_labels(
     photos: Mapping[str, dict[str, Any]] | None,
     settings: DatasetSettings,
     target: Path,
+    *,
+    as_written: bool = False,
 ) -> dict[str, Any]:
     """Turn the annotations in `source` into `images`, `instances` and `problems` tables in `target`.
 
     `photos` gives each path's `width`, `height`, `fault` and `content_hash`. With None, the labels' sizes serve.
+    `as_written` keeps overhanging boxes and repeated objects, as the official evaluators do.
     """
     problems = [Problem(**row) for row in pq.ParquetFile(source / "problems.parquet").read().to_pylist()]
     images = _check_images(tables.read_table(source / "images.parquet"), photos, settings, problems)
@@ -42,10 +45,10 @@ def decode_labels(
     for labels in _usable_labels(source / "labels.parquet", images):
         if "rle_order" not in dialect and (labels.mask_kind == "runs").any():
             dialect["rle_order"] = settings.rle_order or _run_order(labels, problems)
-        decoded.append(_decode(labels, dialect.get("rle_order") == "row", problems))
+        decoded.append(_decode(labels, dialect.get("rle_order") == "row", not as_written, problems))
     instances = pd.concat(decoded, ignore_index=True).sort_values("image", kind="stable")
     class_ids = _settle_classes(instances, facts["class_ids"], settings, problems)
-    instances, repeats = _without_repeats(instances, problems)
+    instances, repeats = (instances, 0) if as_written else _without_repeats(instances, problems)
     if instances.rle.notna().any():
         _report(problems, instances[instances.rle.isna()], "box_without_mask", "noted", "it has a box but no mask")
 
@@ -144,7 +147,7 @@ def _run_order(labels: pd.DataFrame, problems: Problems) -> str:
     return "row"
 
 
-def _decode(labels: pd.DataFrame, row_major: bool, problems: Problems) -> pd.DataFrame:
+def _decode(labels: pd.DataFrame, row_major: bool, clip: bool, problems: Problems) -> pd.DataFrame:
     """Labels with `rle`, `area` and a box inside the image, less those that have no meaning."""
     sizes = labels[["width", "height"] * 2].to_numpy(float)
     label_sizes = labels[["label_width", "label_height"] * 2].to_numpy(float)
@@ -152,9 +155,9 @@ def _decode(labels: pd.DataFrame, row_major: bool, problems: Problems) -> pd.Dat
     units = np.where(labels.relative.to_numpy(bool)[:, None], 1, label_sizes)
     written = labels[XYXY].to_numpy(float) * np.divide(sizes, units, out=np.ones_like(sizes), where=sized)
     labels = labels.assign(**dict(zip(XYXY, written.T, strict=True)))
-    boxes = written.clip(0, np.where(sized, sizes, np.inf))
+    boxes = written.clip(0, np.where(sized, sizes, np.inf)) if clip else written.copy()
     solid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & np.isfinite(written).all(axis=1)
-    areas = np.where(solid, box_area(np.nan_to_num(boxes, posinf=0)), 0)
+    areas = np.where(solid, box_area(np.nan_to_num(boxes, posinf=0, neginf=0)), 0)
 
     masks, faults = [None] * len(labels), [""] * len(labels)
     masked = np.flatnonzero(labels.mask_kind.notna())

@@ -20,10 +20,16 @@ def object_sides(objects: pd.DataFrame) -> np.ndarray:
 
 
 def suggested_image_size(dataset: Dataset) -> int:
-    """The size at which four objects in five are 20 pixels across, from 256 up to 640 or the images' own size."""
+    """The size at which four objects in five, and half of each class, are 20 pixels across.
+
+    It is at least 256 and at most 640, and never much above the images' own size.
+    """
     if dataset.instances.empty:
         return 320
-    needed = 20 / np.quantile(object_sides(dataset.objects_with_images()), 0.2)
+    objects = dataset.objects_with_images()
+    sides = pd.Series(object_sides(objects))
+    by_class = sides.groupby(objects.class_name).agg(["median", "size"])
+    needed = 20 / min([sides.quantile(0.2), *by_class["median"][by_class["size"] >= 20]])
     native = dataset.images[["width", "height"]].max(axis=1).median()
     return round_up(min(max(needed, 256), 640, max(native, 128)), 32)
 
@@ -62,7 +68,7 @@ def profile(dataset: Dataset) -> dict[str, Any]:
         "aspects": histograms(objects, "aspect", np.geomspace(1 / 8, 8, 32)),
         "positions": np.histogram2d(*centres, bins=20, range=[[0, 1], [0, 1]])[0],
         "image_sizes": images.groupby(["width", "height"]).size().nlargest(300).reset_index(name="images"),
-        "together": (present.T @ present).astype(int),
+        "together": pd.DataFrame(present.T.to_numpy() @ present.to_numpy(), present.columns, present.columns, int),
         "shift": [_shift(split, objects, images, classes) for split in ("val", "test") if _comparable(classes, split)],
         "suggested_image_size": suggested_image_size(dataset),
     }  # fmt: skip

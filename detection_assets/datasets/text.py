@@ -45,12 +45,14 @@ def read_json(path: str) -> Any:
 
 
 def csv_rows(path: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with its line number. The first such row shows the separator."""
+    """Each row that is not blank, with its line number. The separator is the one that most of the first lines hold."""
     csv.field_size_limit(MAX_CSV_CELL_BYTES)
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
             head = list(itertools.islice(file, 10))
-            separator = max(",;\t|", key=next((line for line in head if line.strip()), "").count)
+            separator = max(
+                ",;\t|", key=lambda mark: [sum(mark in line for line in head), head and head[0].count(mark)]
+            )
             reader = csv.reader(itertools.chain(head, file), delimiter=separator, skipinitialspace=True)
             for row in reader:
                 cells = [cell.strip() for cell in row]

@@ -16,6 +16,10 @@ from detection_assets.geometry.boxes import XYXY, box_iou, round_up
 
 Shape = Literal["box", "mask"]
 
+# Fashionpedia's protocol lists the classes that have attributes, whatever a sample of its labels shows.
+_FASHIONPEDIA = {"shirt, blouse": 0, "top, t-shirt, sweatshirt": 1, "cape": 12}
+_FASHIONPEDIA_DESCRIBED = {*range(13), 28, 29, 31, 32, 33}
+
 
 class Pairs(NamedTuple):
     """Overlapping detections and labels, by row number."""
@@ -47,7 +51,7 @@ class Trial:
         `described` names the classes that carry attributes, and is empty for a detector without them.
         """
         self._with_masks = bool(len(detections) and detections.rle.notna().all()) if masks is None else masks
-        self._described = described
+        self._described, self._class_ids = described, dataset.class_ids
         # In the order of their ids, which is how COCO's evaluator breaks ties between images.
         ids = dataset.images.image_id.tolist()
         order = sorted(range(len(ids)), key=lambda row: natural_order(ids[row]))
@@ -90,11 +94,12 @@ class Trial:
     @cached_property
     def described_classes(self) -> Collection[str]:
         """The classes whose attributes are scored."""
-        if self._described is not None:
-            return self._described
-        if not self.attributes or not self.detections.attributes.map(len).any():
+        given = self._described
+        if not (self.attributes and (self.detections.attributes.map(len).any() if given is None else given)):
             return []
-        return self.labels.class_name[self.labels.attributes.map(len) > 0].unique().tolist()
+        if _FASHIONPEDIA.items() <= self._class_ids.items():
+            return [name for name, key in self._class_ids.items() if key in _FASHIONPEDIA_DESCRIBED]
+        return given or self.labels.class_name[self.labels.attributes.map(len) > 0].unique().tolist()
 
     def masks(self, rows: pd.DataFrame) -> list[dict[str, Any]]:
         sizes = self.images[["height", "width"]].to_numpy()[rows.image].tolist()

@@ -18,26 +18,26 @@ from detection_assets.store.tables import read_table
 
 
 def load_dataset(
-    settings: DatasetSettings, *, need_photos: bool = True, masks: bool = True
+    settings: DatasetSettings, *, for_scoring: bool = False, masks: bool = True
 ) -> tuple[Dataset, pd.DataFrame]:
     """The dataset at `settings.path`, with the splits that it gives, and its problems.
 
-    Without `need_photos`, photos are opened only if the labels give no sizes, and may then be missing altogether.
+    `for_scoring` leaves the labels as written, and needs photos only where the labels give no sizes.
     """
     assert settings.path
     listing = list_dataset(settings.path, settings.images, skip=[settings.unlabelled])
     labels = recognise(settings.path, listing, settings.format)
     with tempfile.TemporaryDirectory() as written, tempfile.TemporaryDirectory() as decoded:
-        into = Annotations(listing, Path(written), need_photos=need_photos, wants_masks=masks)
+        into = Annotations(listing, Path(written), need_photos=not for_scoring, wants_masks=masks)
         READERS[labels.format].read(labels.files, into)
         facts = into.close(settings.missing_labels)
         images, photos = read_table(Path(written, "images.parquet")), None
-        if need_photos or (listing.photos and not (images.width * images.height).all()):
+        if not for_scoring or (listing.photos and not (images.width * images.height).all()):
             paths = images.path.dropna().tolist()
             photos = {
                 path: found | {"content_hash": None}
                 for path, found in zip(paths, in_threads(inspect_image, paths), strict=True)
             }
-        facts = decode_labels(Path(written), facts, photos, settings, Path(decoded))
+        facts = decode_labels(Path(written), facts, photos, settings, Path(decoded), as_written=for_scoring)
         dataset = with_competition(Dataset.read(Path(decoded), facts), settings.competition)
         return dataset, read_table(Path(decoded, "problems.parquet"))

@@ -109,8 +109,15 @@ def _read_object(element: Element, image: int, file: str, position: int, into: A
         into.report(file, position, "swapped_corners", "repaired", f"object {position} has its corners swapped")
         (xmin, xmax), (ymin, ymax) = sorted((xmin, xmax)), sorted((ymin, ymax))
     difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true", "yes")
-    # VOC counts pixels from 1 and includes the last, so only the first corner moves.
-    into.add(image, name, file, position, (xmin - 1, ymin - 1, xmax, ymax), is_difficult=difficult)
+    # VOC counts pixels from 1 and includes the last, so only the first corner moves; some tools write 0.
+    into.add(
+        image,
+        name,
+        file,
+        position,
+        (xmin - 1 if xmin else 0, ymin - 1 if ymin else 0, xmax, ymax),
+        is_difficult=difficult,
+    )
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:

@@ -18,7 +18,7 @@ def as_coco(rle: str, height: int, width: int) -> dict[str, Any]:
 
 def from_counts(counts: np.ndarray, height: int, width: int) -> str:
     """Compress run lengths. They are checked here, because the native code trusts them."""
-    if counts.sum() != height * width or counts.min() < 0:
+    if counts.sum() != height * width or counts.min() < 0 or counts.max() > height * width:
         raise ValueError(f"its RLE counts sum to {counts.sum()}, not to height {height} × width {width}")
     return _compress(counts, height, width)
 

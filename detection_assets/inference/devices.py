@@ -45,7 +45,7 @@ def keep_freed_memory() -> None:
 def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if device == "auto":
-        device = next(name for name, present in available.items() if present)
+        device = "cuda" if available["cuda"] else "cpu"  # MPS is untested, so it must be asked for
     if not available.get(device):
         raise UserError(f"The device `{device}` was asked for, but PyTorch finds none. Use `auto` or `cpu`.")
     if precision == "auto" and device == "cuda":

@@ -103,7 +103,10 @@ class DatasetStages:
         return self.build("masks", [parent.version, files.version, used], make)
 
     def splits(self) -> Artifact:
-        parent, memory = self.current("masks"), self.state("splits.parquet")
+        parent = self.current("masks")
+        used = self.settings.model_dump(mode="json", include={"group_by", "split_seed"})
+        # Assignments made under other settings would cut through the new groups, so each has its own memory.
+        memory = self.state(f"splits-{fingerprint(used)}.parquet")
         pinned = read_split_file(self.settings.splits) if self.settings.splits else {}
 
         def make(folder: Path) -> Facts:
@@ -130,7 +133,6 @@ class DatasetStages:
                 "digests": _digests(replace(dataset, images=images)),
             }
 
-        used = self.settings.model_dump(mode="json", include={"group_by", "split_seed"})
         return self.build("splits", [parent.version, used, pinned], make)
 
     def audit(self, *, accept_shrink: bool = False) -> Artifact:

@@ -1,5 +1,6 @@
 """Keeping the store's size bounded. History, split assignments and every champion's bundle are never touched."""
 
+import time
 from pathlib import Path
 
 from filelock import FileLock
@@ -43,6 +44,11 @@ def prune(data: DatasetStages) -> int:
                     or read_table(shard / "index.parquet").content_hash.isin(live).mean() < 0.5
                 ]
             )
+    # Killed runs leave drafts. Another dataset's run may be writing the catalog, so only old ones go.
+    for folder in (store.root, *(store.root / area / data.name for area in ("cache", "state", "reports"))):
+        for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+            if time.time() - draft.stat().st_mtime > 86_400:
+                discard(draft)
     return removed
 
 

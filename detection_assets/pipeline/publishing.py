@@ -1,5 +1,6 @@
 """The report stages. Each page is kept as an artifact, and copied to `<output>/reports`."""
 
+import json
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -131,7 +132,7 @@ def _provenance(model: Artifact) -> dict[str, Any]:
     facts, card = model.facts, ModelCard.read(model.folder)
 
     def listed(settings: dict[str, Any]) -> str:
-        return ", ".join(f"{key}: {value}" for key, value in settings.items())
+        return ", ".join(f"{key}: {json.dumps(value)}" for key, value in settings.items()).replace('"', "")
 
     used = card.settings.model_dump(mode="json", exclude_none=True) | {
         "image_size": card.image_size,

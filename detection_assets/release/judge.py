@@ -22,7 +22,8 @@ def judge(challenger: Trial, champion: Trial, challengers: int = 1, resamples: i
     result = compare(match(challenger, shape), match(champion, shape), resamples)
     evidence = (
         f"{shape} AP {result.first:.3f} against the champion's {result.second:.3f} "
-        f"on {len(challenger.images)} val images (p = {result.p_better:.2g}, and under {ALPHA / challengers:.2g} is needed)"
+        f"on {len(challenger.images)} val images "
+        f"(p = {result.p_better:.2g}, and under {ALPHA / challengers:.2g} is needed)"
     )
     if result.p_better >= ALPHA / challengers:
         return Judgement(False, result.difference, f"not shown to be better: {evidence}")

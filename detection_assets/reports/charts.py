@@ -27,7 +27,7 @@ def _chart(
     traces: list[Chart], x: str, y: str, x_axis: Chart | None = None, y_axis: Chart | None = None, **layout: Any
 ) -> Chart:
     axes = {
-        name: {"title": {"text": title}, "automargin": True, **(own or {})}
+        name: {"title": {"text": title}, "automargin": True, "exponentformat": "none", **(own or {})}
         for name, title, own in (("xaxis", x, x_axis), ("yaxis", y, y_axis))
     }
     return {"data": traces, "layout": {**axes, "showlegend": len(traces) > 1, **layout}}
@@ -81,6 +81,7 @@ def heatmap(
     trace |= {
         "colorscale": [[0, "#f5f8fe"], [1, "#2f6fde"]],
         "zmin": 0,
+        "zmax": float(values.max()),
         "hovertemplate": "%{y}, %{x}: %{z}<extra></extra>",
     }
     axis: Chart = {"showgrid": False}

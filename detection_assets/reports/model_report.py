@@ -15,7 +15,7 @@ from detection_assets.evaluation.scoring import Scoring, look_up
 from detection_assets.evaluation.thresholds import operating_points
 from detection_assets.geometry.boxes import COCO_IOUS, XYXY
 from detection_assets.reports import charts
-from detection_assets.reports.pages import card, render
+from detection_assets.reports.pages import card, legend, render
 
 # These keep the file small at any dataset size.
 _CHARTED_CLASSES, _LISTED_CLASSES, _GALLERY, _SUSPECTS = 20, 400, 6, 50
@@ -63,7 +63,7 @@ def model_report(inputs: ReportInputs) -> str:
         objects=int((~trial.ignored).sum()),
         cap=trial.cap,
         headline=_headline(metrics),
-        costs=[cost for cost in costs if cost.ap >= 0.0005],
+        costs=costs,
         others=_other_figures(by_split),
         classes=_class_rows(metrics, points[:_LISTED_CLASSES]),
         attributes=metrics[metrics.metric == "attribute_f1"]
@@ -72,6 +72,7 @@ def model_report(inputs: ReportInputs) -> str:
         charts=_accuracy_charts(scoring, metrics, points.index[points.objects > 0][:_CHARTED_CLASSES].tolist())
         | _error_charts(scoring, errors, points.index[:_CHARTED_CLASSES].tolist())
         | _training_charts(inputs.epochs),
+        legend=legend(trial.classes, points.index),
         galleries=_galleries(scoring),
         suspects=suspects.to_dict("records"),
         suspect_cards=[
@@ -173,7 +174,7 @@ def _error_charts(scoring: Scoring, errors: list[analysis.Cost], classes: list[s
             "Labelled as",
             counts=counts,
         ),
-        "errors": charts.bars({"": {cost.name: cost.ap for cost in errors}}, "AP50 gained by mending it"),
+        "errors": charts.bars({"": {cost.name: 100 * cost.ap for cost in errors}}, "AP50 points gained by mending it"),
         "calibration": charts.lines(
             {"observed": observed, "ideal": ([0, 1], [0, 1])},
             "Score",

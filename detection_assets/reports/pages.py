@@ -66,6 +66,11 @@ def card(
     }
 
 
+def legend(classes: Sequence[str], commonest: Sequence[str]) -> dict[str, str]:
+    """The CSS colours of the commonest classes, since crowded pictures have no captions."""
+    return {name: f"rgb{drawing.class_colour(classes.index(name))}" for name in commonest[:12]}
+
+
 def markdown_text(value: Any) -> str:
     text = "" if value is None else " ".join(str(value).split())
     return re.sub(r"([\\`*_\[\]<>|!&~$]|(?<=\w):(?=//)|(?<=www)\.)", r"\\\1", text)

@@ -8,7 +8,7 @@ import pandas as pd
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.profile import profile
 from detection_assets.reports import charts
-from detection_assets.reports.pages import card, render
+from detection_assets.reports.pages import card, legend, render
 
 # These keep the file small at any dataset size.
 _CHARTED_NAMES, _PROBLEMS, _GALLERY = 60, 2000, 12
@@ -38,6 +38,7 @@ def profile_report(name: str, dataset: Dataset, problems: pd.DataFrame, source: 
         problems=listed.astype({"line": "Int64"}).astype(object).fillna("").to_dict("records"),
         problem_count=len(problems),
         charts=_charts(figures) if len(dataset.instances) else {},
+        legend=legend(dataset.classes, figures["classes"].index),
         gallery=[
             card(
                 image,

@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from detection_assets.settings.base import Location, Settings, parse
 
+DEFAULT_BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
+
 Augmentations = Annotated[
     list[Literal["mosaic", "zoom", "flip", "flip_vertical", "colour"]],
     BeforeValidator(lambda value: [] if value is False else value),
@@ -15,7 +17,7 @@ _AUGMENT = "Any of mosaic, zoom, flip, flip_vertical and colour."
 
 class ModelSettings(Settings):
     kind: str
-    backbone: str = Field(description="A timm model's name.")
+    backbone: str = Field(DEFAULT_BACKBONE, description="A timm model's name.")
     pretrained: bool = Field(True, description="Start from the backbone's published weights.")
     weights: Location | None = Field(None, description="A local .safetensors file of the backbone's weights.")
     image_size: int | None = Field(
@@ -30,7 +32,7 @@ class ModelSettings(Settings):
     attributes: bool = Field(True, description="Predict attributes, if the data has them and the kind can.")
     warm_start: bool = Field(True, description="On changed data, start from a champion with the same settings.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the order and the augmentation.")
-    device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="`auto`: CUDA, else MPS, else CPU.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="`auto`: CUDA if present, else the CPU.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="`auto`: mixed precision where the hardware has it."
     )
@@ -56,15 +58,14 @@ class ModelSettings(Settings):
 
 class GridSettings(ModelSettings):
     kind: Literal["grid"] = "grid"
-    backbone: str = Field("mobilenetv4_conv_small.e2400_r224_in1k", description="A timm model's name.")
     channels: int = Field(64, ge=16, le=512, multiple_of=8, description="The width of the neck and head.")
 
 
 class YoloV1Settings(ModelSettings):
     kind: Literal["yolo_v1"] = "yolo_v1"
-    backbone: str = Field("resnet18", description="A timm model's name, or `darknet`: the paper's network.")
+    backbone: str = Field(DEFAULT_BACKBONE, description="A timm model's name, or `darknet`: the paper's network.")
     image_size: int | None = Field(448, ge=32, le=4096, multiple_of=32, description="The input's side in pixels.")
-    learning_rate: float = Field(5e-4, gt=0, description="The peak rate of the layers that start untrained.")
+    learning_rate: float = Field(2e-3, gt=0, description="The peak rate of the layers that start untrained.")
     augment: Augmentations = Field(["zoom", "flip", "colour"], description=_AUGMENT)
     grid_size: int = Field(7, ge=1, le=64, description="S: cells along each side.")
     boxes_per_cell: int = Field(2, ge=1, le=16, description="B: boxes that each cell predicts.")
@@ -81,8 +82,8 @@ class YoloV1Settings(ModelSettings):
 
 class MaskRcnnSettings(ModelSettings):
     kind: Literal["mask_rcnn"] = "mask_rcnn"
-    backbone: str = Field("resnet18", description="A timm model's name, or `coco`: torchvision's trained model.")
-    learning_rate: float = Field(1e-3, gt=0, description="The peak rate of the layers that start untrained.")
+    backbone: str = Field(DEFAULT_BACKBONE, description="A timm model's name, or `coco`: torchvision's trained model.")
+    learning_rate: float = Field(5e-3, gt=0, description="The peak rate of the layers that start untrained.")
     channels: int = Field(64, ge=16, le=512, multiple_of=8, description="The pyramid's width on a timm backbone.")
 
 

@@ -4,4 +4,4 @@ datasets:
   demo:
     format: demo  # synthetic shapes, generated on first use
     models:
-      grid: {kind: grid, image_size: 192, epochs: 14}
+      grid: {kind: grid, image_size: 192, epochs: 12}

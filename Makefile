@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Dagster reads dagster.yaml, which turns its telemetry off, from its home.
+export DAGSTER_HOME := $(CURDIR)/.dagster
+
+.PHONY: install demo test ui bench
+
+install: .venv/installed .dagster/dagster.yaml
+
+demo: install
+	$(BIN)/dagster asset materialize -m detection_assets.definitions --select '*'
+	@echo "Report: $(CURDIR)/data/store/reports/demo/grid.html"
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+ui: install
+	$(BIN)/dagster dev --host 127.0.0.1
+
+bench: install .peers/installed
+	$(BIN)/python -m benchmarks.accuracy --peer-python .peers/bin/python
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The peers have an environment of their own, because Ultralytics is AGPL.
+.peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+.dagster/dagster.yaml: dagster.yaml
+	mkdir -p .dagster
+	cp $< $@

@@ -1,0 +1,102 @@
+"""Time to accuracy beside Ultralytics' YOLO26n: the same machine, splits and input size, scored by pycocotools."""
+
+import argparse
+import contextlib
+import io
+import json
+import re
+import tempfile
+from pathlib import Path
+
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from benchmarks.common import materialise, measured, prepare, project, real_data
+from detection_assets.formats.base import numeric_ids
+from detection_assets.formats.catalogue import write_dataset
+from detection_assets.formats.results import coco_results
+from detection_assets.pipeline.model import ModelStages
+
+# Input size, and what is scored.
+DATASETS = {"bccd": (320, "box"), "aquarium": (416, "box"), "nuclei": (256, "mask")}
+
+
+def coco_ap(labels, results, shape):
+    if not results:
+        return "AP 0"
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO(labels)
+        evaluation = COCOeval(truth, truth.loadRes(results), "segm" if shape == "mask" else "bbox")
+        evaluation.params.maxDets = [1, 10, 300]
+        evaluation.evaluate(), evaluation.accumulate()
+    precision = evaluation.eval["precision"][..., 0, -1]
+    return f"{shape} AP {precision[precision >= 0].mean():.3f}, AP50 {precision[0][precision[0] >= 0].mean():.3f}"
+
+
+def stages(folder, name, model):
+    """Aquarium's published figures are on `valid`, so there val and test change places."""
+    data = prepare(project(folder / "given", path=real_data() / name))
+    images = data.dataset().images
+    swap = {"val": "test", "test": "val"} if name == "aquarium" else {}
+    images.assign(split=images.split.replace(swap))[["image_id", "split"]].to_csv(folder / "splits.csv", index=False)
+    return project(folder, path=real_data() / name, splits="splits.csv", models={"m": model})
+
+
+def export(data, folder):
+    dataset = data.dataset()
+    write_dataset(dataset, folder / "coco", "coco")
+    return dataset, folder / "coco/annotations/instances_test.json"
+
+
+def ours(folder, name, model):
+    size, shape = DATASETS[name]
+    data = stages(folder, name, {"image_size": size} | model)
+    seconds, _, _ = measured(*materialise("*d/m/model"))
+    found = ModelStages(data, "m").predictions().table("predictions").query("split == 'test'")
+    dataset, labels = export(data, folder)
+    ids = {Path(image["file_name"]).stem: image["id"] for image in json.loads(labels.read_text())["images"]}
+    images = dataset.split("test").images
+    sizes = {row.image_id: (row.width, row.height) for row in images.itertuples()}
+    results = [
+        result | {"image_id": ids[image_id]}
+        for result, image_id in zip(
+            coco_results(found, sizes, numeric_ids(dataset.class_ids, 1), {}), found.image_id, strict=True
+        )
+    ]
+    return f"{seconds:.0f} s, {coco_ap(labels, results, shape)}, {data.current('m/model').facts['epochs']} epochs"
+
+
+def peer(folder, name, python, seconds, seed):
+    size, shape = DATASETS[name]
+    _, labels = export(prepare(stages(folder, name, {})), folder)
+    _, _, output = measured(
+        python, Path(__file__).with_name("peer_yolo.py"), folder / "coco", size, seconds, seed, shape
+    )
+    spent, epochs = float(re.search(r"TRAINED (\S+)", output)[1]), re.search(r"(\d+) epochs completed", output)[1]
+    return (
+        f"{spent:.0f} s, {coco_ap(labels, json.loads((folder / 'coco/peer.json').read_text()), shape)}, {epochs} epochs"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--datasets", nargs="+", default=list(DATASETS), choices=DATASETS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seconds", nargs="*", type=float, default=[85, 300], help="our training budgets")
+    parser.add_argument("--model", type=json.loads, default={}, help="our model's settings, as JSON")
+    parser.add_argument("--peer-python", help="the peers' interpreter; without it, only our side runs")
+    parser.add_argument("--peer-seconds", type=float, default=300)
+    options = parser.parse_args()
+    for name in options.datasets:
+        for seed in options.seeds:
+            for budget in options.seconds:
+                with tempfile.TemporaryDirectory() as folder:
+                    model = options.model | {"minutes": budget / 60, "seed": seed}
+                    print(f"{name}, seed {seed}, ours: {ours(Path(folder), name, model)}", flush=True)
+            if options.peer_python:
+                with tempfile.TemporaryDirectory() as folder:
+                    print(
+                        f"{name}, seed {seed}, peer: "
+                        f"{peer(Path(folder), name, options.peer_python, options.peer_seconds, seed)}",
+                        flush=True,
+                    )

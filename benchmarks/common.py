@@ -1,0 +1,57 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from detection_assets.pipeline.data import DatasetStages
+from detection_assets.settings.project import load_project
+from detection_assets.store.artifacts import Store
+
+SCRIPTS = Path(sys.executable).parent
+
+
+def real_data():
+    if "DETECTION_TEST_DATA" not in os.environ:
+        sys.exit("Set DETECTION_TEST_DATA to the folder that holds bccd, aquarium and nuclei.")
+    return Path(os.environ["DETECTION_TEST_DATA"]).resolve()
+
+
+def project(folder, **dataset):
+    """Write a project of one dataset, `d`, point Dagster and the CLI at it, and return its stages."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "detection.yaml").write_text(json.dumps({"output": "store", "datasets": {"d": dataset}}, default=str))
+    (folder / "dagster.yaml").write_text("telemetry: {enabled: false}\n")
+    os.environ |= {"DETECTION_PROJECT": str(folder / "detection.yaml"), "DAGSTER_HOME": str(folder)}
+    loaded = load_project()
+    return DatasetStages(Store(loaded.output), "d", loaded.datasets["d"])
+
+
+def prepare(data):
+    for stage in (data.files, data.annotations, data.masks, data.splits, data.audit):
+        stage()
+    return data
+
+
+def materialise(selection):
+    return [SCRIPTS / "dagster", "asset", "materialize", "-m", "detection_assets.definitions", "--select", selection]
+
+
+def measured(*command):
+    """Run a process. Returns its wall seconds, its peak resident megabytes and what it printed."""
+    started = time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+        output = run.stdout.read()
+        _, status, usage = os.wait4(run.pid, 0)
+    if status:
+        sys.exit(output[-4000:])
+    return time.perf_counter() - started, usage.ru_maxrss / 1024, output
+
+
+def timed(work):
+    started = time.perf_counter()
+    return work(), time.perf_counter() - started

@@ -1,0 +1,92 @@
+"""Train and predict on this machine's best device, check it against the CPU, and time the loop. No Dagster needed.
+
+Without `--data`, it uses the synthetic demo.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import prepare, project, timed
+from detection_assets.evaluation.scoring import look_up
+from detection_assets.inference.devices import choose_hardware, keep_freed_memory
+from detection_assets.inference.predictor import Predictor
+from detection_assets.inference.torch_engine import as_input, load_detector, place
+from detection_assets.pipeline.model import ModelStages
+from detection_assets.release.parity import compare_engines
+from detection_assets.settings.card import ModelCard
+from detection_assets.training.pack import Pack
+
+
+def bare_rate(stages, model):
+    """Images a second of the model's forward and backward pass, with its loss, on one fixed batch."""
+    card, data = ModelCard.read(model.folder), stages.data
+    hardware, size = choose_hardware(card.settings.device, card.settings.precision), model.facts["batch_size"]
+    pack = Pack(
+        card,
+        stages.parent(model, "targets").folder,
+        data.dataset().split("train"),
+        data.cache("shards") / str(card.image_size),
+    )
+    batch = pack.batch(range(size))
+    batch = batch._make(tensor.to(hardware.device) for tensor in batch)
+    detector = place(load_detector(card, model.folder / "weights.safetensors"), hardware.device).train()
+    keep_freed_memory()
+    for step in range(15):
+        if step == 5:
+            started = time.perf_counter()
+        detector.zero_grad()
+        with hardware.autocast():
+            loss = detector.loss(as_input(batch.images), batch.targets())
+        loss.backward()
+        if step in (4, 14):
+            loss.item()
+    return 10 * size / (time.perf_counter() - started)
+
+
+def run(stages):
+    model = stages.model(say=lambda line: None)
+    stages.predictions()
+    metrics = stages.metrics().table("metrics")
+    print(
+        f"{stages.name} on {model.facts['hardware']}: {model.facts['epochs']} epochs in {model.facts['seconds']:.0f} s"
+    )
+    for split, own in metrics.groupby("split"):
+        figures = {
+            f"{name}{50 if iou else ''}": look_up(own, name, iou=iou)
+            for name in ("coco_box_ap", "coco_mask_ap", "attribute_f1")
+            for iou in (None, 0.5)
+        }
+        print(f"  {split}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None))
+    print(f"  recall ceiling {model.facts['recall_ceiling']:.3f}")
+    print(
+        f"  training: {model.table('epochs').images_per_second.median():.0f} images/s; bare model: "
+        f"{bare_rate(stages, model):.0f}"
+    )
+    if torch.cuda.is_available():
+        val, found = stages.data.dataset().split("val"), {}
+        for device in ("cpu", "cuda"):
+            predictor = Predictor(model.folder, device=device)
+            predictor.predict_listed(val.images, min_score=0.05) if device == "cuda" else None  # warms cuDNN up
+            found[device], seconds = timed(
+                lambda predictor=predictor: predictor.predict_listed(val.images, min_score=0.05)
+            )
+            print(f"  prediction from files on {device}: {len(val.images) / seconds:.0f} images/s")
+        parity = compare_engines(val, found["cpu"], found["cuda"], masks=predictor.card.masks)
+        print(f"  GPU against CPU: {'agree' if parity.passed else 'DIFFER'}, {parity}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=json.loads, default={"format": "demo"}, help="a dataset's entry, as JSON")
+    kinds = {kind: {"kind": kind, "epochs": 10} for kind in ("grid", "yolo_v1", "mask_rcnn")}
+    parser.add_argument("--models", type=json.loads, default=kinds, help="its models, as JSON")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        data = prepare(project(Path(folder), **options.data, models=options.models))
+        for name in options.models:
+            run(ModelStages(data, name))

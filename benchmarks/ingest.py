@@ -1,0 +1,141 @@
+"""Reading synthetic datasets: beside supervision, at iMaterialist's scale, and as the data grows."""
+
+import argparse
+import io
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.common import materialise, measured, project
+
+# Each prints the seconds that loading takes, after its imports.
+OURS = """
+import sys, time
+from detection_assets.formats.loading import DatasetSettings, load_dataset
+started = time.perf_counter()
+dataset, _ = load_dataset(DatasetSettings(path=sys.argv[1], format=sys.argv[2]), for_scoring={labels_only})
+print(time.perf_counter() - started, len(dataset.instances))
+"""
+SUPERVISION = """
+import sys, time, supervision
+root, loader = sys.argv[1], supervision.DetectionDataset
+load, arguments = {
+    "voc": (loader.from_pascal_voc, ["images", "Annotations"]),
+    "yolo": (loader.from_yolo, ["images", "labels", "data.yaml"]),
+    "coco": (loader.from_coco, ["images", "coco.json"]),
+}[sys.argv[2]]
+started = time.perf_counter()
+dataset = load(*(f"{root}/{argument}" for argument in arguments))
+print(time.perf_counter() - started, sum(map(len, dataset.annotations.values())))
+"""
+
+
+def jpeg(random, size):
+    buffer = io.BytesIO()
+    Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8)).resize(size, Image.BILINEAR).save(buffer, "JPEG")
+    return buffer.getvalue()
+
+
+def write_boxes(root, numbers, formats):
+    """Distinct 320×240 photos with seven boxes each."""
+    for name in ("images", "labels", "Annotations"):
+        (root / name).mkdir(parents=True, exist_ok=True)
+    coco = {"images": [], "annotations": [], "categories": [{"id": key, "name": f"class{key}"} for key in range(20)]}
+    for number in numbers:
+        random = np.random.default_rng(number)
+        (root / f"images/{number}.jpg").write_bytes(jpeg(random, (320, 240)))
+        rows = random.integers([0, 1, 1, 10, 10], [20, 200, 120, 100, 100], (7, 5)).tolist()
+        if "yolo" in formats:
+            lines = [
+                f"{key} {(x + w / 2) / 320:.6f} {(y + h / 2) / 240:.6f} {w / 320:.6f} {h / 240:.6f}\n"
+                for key, x, y, w, h in rows
+            ]
+            (root / f"labels/{number}.txt").write_text("".join(lines))
+        if "voc" in formats:
+            objects = "".join(
+                f"<object><name>class{key}</name><difficult>0</difficult><bndbox><xmin>{x + 1}</xmin>"
+                f"<ymin>{y + 1}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
+                for key, x, y, w, h in rows
+            )
+            head = f"<filename>{number}.jpg</filename><size><width>320</width><height>240</height></size>"
+            (root / f"Annotations/{number}.xml").write_text(f"<annotation>{head}{objects}</annotation>")
+        if "coco" in formats:
+            coco["images"].append({"id": number, "file_name": f"{number}.jpg", "width": 320, "height": 240})
+            coco["annotations"] += [
+                {
+                    "id": 7 * number + row,
+                    "image_id": number,
+                    "category_id": key,
+                    "bbox": box,
+                    "area": box[2] * box[3],
+                    "iscrowd": 0,
+                }
+                for row, (key, *box) in enumerate(rows)
+            ]
+    (root / "data.yaml").write_text(json.dumps({"names": [entry["name"] for entry in coco["categories"]]}))
+    if "coco" in formats:
+        (root / "coco.json").write_text(json.dumps(coco))
+
+
+def formats(folder, peer_python):
+    write_boxes(folder, range(20_000), ["voc", "yolo", "coco"])
+    for name in ("voc", "yolo", "coco"):
+        sides = {
+            "ours": (sys.executable, OURS.format(labels_only=False)),
+            "ours, labels alone": (sys.executable, OURS.format(labels_only=True)),
+        }
+        sides |= {"supervision": (peer_python, SUPERVISION)} if peer_python else {}
+        for side, (python, script) in sides.items():
+            seconds, objects = measured(python, "-c", script, folder, name)[2].split()[-2:]
+            print(f"{name}, 20,000 images, {side}: {float(seconds):.2f} s for {objects} objects", flush=True)
+
+
+def imaterialist(folder, _):
+    """330,000 elliptical masks on 45,000 distinct 4-megapixel JPEGs, which are smooth and so small."""
+    random, (width, height) = np.random.default_rng(0), (1664, 2496)
+    (folder / "data/train").mkdir(parents=True)
+    photo, shapes = jpeg(random, (width, height)), []
+    for _ in range(1000):
+        columns = np.arange(across := int(random.integers(40, 520)))
+        half = (random.integers(40, 900) * np.sqrt(1 - (2 * (columns + 0.5) / across - 1) ** 2)).astype(int) + 1
+        starts = (columns + random.integers(width - across)) * height + 1248 - half
+        shapes.append(" ".join(map(str, np.stack([starts, 2 * half], axis=1).ravel())))
+    with (folder / "data/train.csv").open("w") as file:
+        file.write("ImageId,EncodedPixels,Height,Width,ClassId,AttributesIds\n")
+        for row in range(330_000):
+            file.write(f'{row * 45 // 330:06},{shapes[row % 1000]},{height},{width},{row % 46},"{row % 294},7"\n')
+    for number in range(45_000):  # a comment segment makes each file's content its own
+        (folder / f"data/train/{number:06}.jpg").write_bytes(photo[:2] + b"\xff\xfe\0\x08%06d" % number + photo[2:])
+    data = project(folder, path="data")
+    seconds, megabytes, _ = measured(*materialise("*d/masks"))
+    sizes = (
+        f"{(folder / 'data/train.csv').stat().st_size / 1e9:.2f} GB of CSV, {45e3 * len(photo) / 1e9:.1f} GB of JPEG"
+    )
+    print(f"{data.current('masks').facts['with_masks']:,} masks ({sizes}): {seconds:.1f} s, {megabytes:.0f} MB")
+
+
+def growth(folder, _):
+    for before, count in ((0, 10_000), (10_000, 100_000), (100_000, 101_000)):
+        write_boxes(folder / "data", range(before, count), ["yolo"])
+        data = project(folder / str(min(count, 100_000)), path=folder / "data")  # the last run reuses its store
+        seconds, megabytes, _ = measured(*materialise("*d/audit"))
+        print(
+            f"{count:,} images to the audit: {seconds:.1f} s, {megabytes:.0f} MB, "
+            f"{data.current('splits').facts['images_decoded']:,} decoded",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (formats, imaterialist, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
+    parser.add_argument("--peer-python")
+    options = parser.parse_args()
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[part](Path(folder), options.peer_python)

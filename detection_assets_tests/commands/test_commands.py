@@ -1,0 +1,100 @@
+import json
+
+import pandas as pd
+import pytest
+from pycocotools import mask as oracle
+
+from detection_assets_tests.support import command, picture, read, voc_image, write
+
+
+def failure(*arguments, **options):
+    run = command(*arguments, **options)
+    assert run.returncode == 1
+    assert "Traceback" not in run.stderr
+    return run.stderr
+
+
+def test_add_prints_what_it_found_and_writes_the_entry(tmp_path):
+    voc_image(tmp_path / "My Céll-set", "a")
+    picture(tmp_path / "My Céll-set/test/b.jpg")
+    assert "detection-assets init" in failure("add", "My Céll-set")
+    command("init")
+    printed = command("add", "My Céll-set").stdout
+    assert "voc: 1 usable images, 1 objects" in printed
+    assert "`unlabelled: My Céll-set/test`" in printed
+    assert (tmp_path / "detection.yaml").read_text().endswith("  my_cell_set:\n    path: My Céll-set\n")
+    assert "already has" in failure("add", "My Céll-set")
+    assert "No labels were recognised" in failure("add", "My Céll-set/test")
+
+
+def test_convert_says_what_is_lost_and_overwrites_nothing(tmp_path, shapes):
+    assert "cannot hold masks" in command("convert", shapes, "out", "--to", "voc").stdout
+    assert len(read(tmp_path / "out")[0].images) == 60
+    assert "already exists" in failure("convert", shapes, "out", "--to", "coco")
+
+
+def test_sql(trained):
+    query = "SELECT split, count(*) AS n, 0.5 AS half, "
+    query += "min(created_at) IS NOT NULL AS dated FROM images, releases GROUP BY 1 ORDER BY 2 DESC LIMIT 1"
+    assert json.loads(command("sql", query, "--json", project=trained).stdout) == [
+        {"split": "train", "n": 42, "half": 0.5, "dated": True}
+    ]
+    assert "nothing" in failure("sql", "FROM nothing", project=trained)
+
+
+def test_predict_in_every_form(trained, shapes, tmp_path):
+    photo = write(tmp_path / "in/=1+1.jpg", (shapes / "train/synthetic_0003.jpg").read_bytes())
+    run = command(
+        "predict", "d", photo.parent, "--json", "--csv", "o.csv", "--coco", "o.json", "--draw", "drawn", project=trained
+    )
+    rows, results = json.loads(run.stdout), json.loads((tmp_path / "o.json").read_text())
+    assert set(trained.current("grid/predictions").table("predictions")) | {"dataset", "model"} <= set(rows[0])
+    assert pd.read_csv(tmp_path / "o.csv").image_id.tolist() == ["'=1+1"] * len(rows)
+    assert [result["category_id"] for result in results] == [
+        trained.dataset().class_ids[row["class_name"]] for row in rows
+    ]
+    assert oracle.toBbox(results[0]["segmentation"]) == pytest.approx(results[0]["bbox"], abs=15)
+    assert (tmp_path / "drawn/=1+1.detections.jpg").exists()
+    assert "broken.jpg cannot be read" in failure("predict", "d", write(tmp_path / "broken.jpg", ""), project=trained)
+    assert "its models are grid" in failure("predict", "d", photo, "--model", "other", project=trained)
+
+
+@pytest.fixture
+def labels(tmp_path):
+    voc_image(tmp_path / "labels", "a", size=(20, 20))
+    return tmp_path / "labels"
+
+
+def score(*arguments):
+    return json.loads(command("score", *arguments, "--metric", "voc12_ap", "--iou", 0.5, "--json").stdout)[0]["value"]
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [("cat .25 .25 .5 .5 .9", []), ("cat .99 .25 .25 .5 .5", []), ("0 .25 .25 .5 .5 .9", ["--names", "names.txt"])],
+)
+def test_score_reads_yolo_text(tmp_path, labels, row, options):
+    write(tmp_path / "names.txt", "cat\n")
+    assert score(labels, write(tmp_path / "found/a.txt", row).parent, *options) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "message", "remedy"),
+    [
+        ("b", "cat .25 .25 .5 .5 .9", "the image 'b'", ["--skip-unknown"]),
+        ("a", "dog .25 .25 .5 .5 .9", "the class 'dog'", ["--skip-unknown"]),
+        ("a", "cat .5 .5 .5 .2 .2", "first or last", ["--score-column", "first"]),
+    ],
+)
+def test_score_names_what_is_unclear_and_the_option_that_decides(tmp_path, labels, name, row, message, remedy):
+    found = write(tmp_path / f"found/{name}.txt", row).parent
+    error = failure("score", labels, found)
+    assert message in error
+    assert remedy[0] in error
+    assert score(labels, found, *remedy) == 0
+
+
+def test_no_predictions_still_give_a_report(tmp_path, labels):
+    run = command("score", labels, write(tmp_path / "none.json", "[]"), "--report", "r.html", "--against", "none.json")
+    assert "+0.0000" in run.stdout
+    assert "<strong>0.000</strong>" in (tmp_path / "r.html").read_text()

@@ -1,0 +1,128 @@
+import shutil
+
+import pytest
+from PIL import Image
+
+from detection_assets.datasets.duplicates import similar_pairs, thumbnail
+from detection_assets.errors import UserError
+from detection_assets_tests.support import command, picture, run_data, voc_image, voc_object, write, write_project
+
+
+def grow(folder, numbers, name="i{:03}", objects=None):
+    for number in numbers:
+        voc_image(folder / "data", name.format(number), objects, size=(64, 48))
+
+
+def give(folder, **lists):
+    for split, names in lists.items():
+        write(folder / f"data/ImageSets/Main/{split}.txt", "\n".join(names))
+
+
+def splits_of(folder, **settings):
+    images = run_data(write_project(folder, path="data", **settings))["splits"].table("images")
+    return images.set_index("image_id").split.fillna("set aside")
+
+
+def test_new_images_move_no_earlier_one(tmp_path):
+    grow(tmp_path, range(100))
+    before = splits_of(tmp_path)
+    assert before.value_counts().to_dict() == {"train": 70, "val": 15, "test": 15}
+    grow(tmp_path, range(100, 200))
+    after = splits_of(tmp_path)
+    assert after[before.index].equals(before)
+    assert after.value_counts().to_dict() == {"train": 140, "val": 30, "test": 30}
+
+
+def test_a_rare_class_reaches_every_split(tmp_path):
+    grow(tmp_path, range(90))
+    grow(tmp_path, range(7), "rare{}", voc_object() + voc_object("lynx"))
+    assert splits_of(tmp_path).filter(like="rare").value_counts().to_dict() == {"train": 5, "val": 1, "test": 1}
+
+
+def test_three_images_fill_three_splits(tmp_path):
+    grow(tmp_path, range(3))
+    assert sorted(splits_of(tmp_path)) == ["test", "train", "val"]
+
+
+def test_val_is_cut_from_train_and_never_from_test(tmp_path):
+    grow(tmp_path, range(31))
+    give(tmp_path, trainval=[f"i{n:03}" for n in range(20)], test=[f"i{n:03}.png" for n in range(20, 30)])
+    splits = splits_of(tmp_path)
+    assert splits[:20].value_counts().to_dict() == {"train": 17, "val": 3}
+    assert splits[20:].tolist() == ["test"] * 10 + ["set aside"]
+
+
+@pytest.mark.parametrize("re_encoded", [False, True])
+@pytest.mark.parametrize(("home", "other"), [("test", "train"), ("test", "val"), ("val", "train")])
+def test_a_picture_in_two_splits_stays_in_the_later(tmp_path, re_encoded, home, other):
+    grow(tmp_path, range(5))
+    original, copy = tmp_path / "data/JPEGImages/i003.png", tmp_path / "data/JPEGImages/i004.png"
+    if re_encoded:
+        copy.unlink()
+        Image.open(original).save(copy.with_suffix(".jpg"), quality=70)
+    else:
+        shutil.copy(original, copy)
+    lists = {"train": ["i000"], "val": ["i001"], "test": ["i002"]}
+    give(tmp_path, **lists | {home: [*lists[home], "i004"], other: [*lists[other], "i003"]})
+    assert splits_of(tmp_path).tolist() == ["train", "val", "test", "set aside", home]
+
+
+def test_a_clip_never_spans_splits(tmp_path):
+    for clip in "ABCDEFG":
+        grow(tmp_path, range(10), f"clip{clip}_{{:03}}")
+    splits_of(tmp_path)  # users find out that they need groups after a first run
+    splits = splits_of(tmp_path, group_by=r"(clip\w)_")
+    assert splits.groupby(splits.index.str[:5]).nunique().max() == 1
+    assert splits.value_counts().to_dict() == {"train": 50, "val": 10, "test": 10}
+    with pytest.raises(UserError, match="matches no image"):
+        splits_of(tmp_path, group_by="video")
+
+
+def test_an_image_that_joins_train_to_test_sets_the_train_side_aside(tmp_path):
+    for clip in "ABCDEFG":
+        grow(tmp_path, range(2), f"{clip}_{{}}")
+    before = splits_of(tmp_path, group_by="^.")
+    train, test = (before.index[before == split][0] for split in ("train", "test"))
+    voc_image(tmp_path / "data", f"{train[0]}_9", size=(64, 48))
+    shutil.copy(tmp_path / f"data/JPEGImages/{test}.png", tmp_path / f"data/JPEGImages/{train[0]}_9.png")
+    after = splits_of(tmp_path, group_by="^.")
+    assert after[[f"{train[0]}_0", f"{train[0]}_1"]].tolist() == ["set aside"] * 2
+    assert after[test] == "test"
+
+
+def test_an_exported_file_gives_an_empty_store_the_same_splits(tmp_path):
+    grow(tmp_path, range(20))
+    splits_of(tmp_path)
+    grow(tmp_path, range(20), "=new{}")
+    grown = splits_of(tmp_path)
+    assert command("splits", "d", "splits.csv").returncode == 0
+    assert "\n=" not in (tmp_path / "splits.csv").read_text()
+    shutil.rmtree(tmp_path / "store")
+    assert not splits_of(tmp_path).equals(grown)
+    shutil.rmtree(tmp_path / "store")
+    assert splits_of(tmp_path, splits="splits.csv").equals(grown)
+
+
+@pytest.mark.parametrize("folder", ["bccd/JPEGImages", "aquarium/valid/images", "nuclei/images"])
+def test_real_photos_match_their_re_encodings_and_nothing_else(real_data, tmp_path, folder):
+    paths = sorted((real_data / folder).iterdir())[:100]
+    for number, path in enumerate(paths):
+        Image.open(path).convert("RGB").save(tmp_path / f"{number}.jpg", quality=75)
+    same, _ = similar_pairs([thumbnail(str(path)) for path in [*paths, *(tmp_path / f"{n}.jpg" for n in range(100))]])
+    assert sorted(same) == [(number, number + 100) for number in range(100)]
+
+
+def test_a_lone_test_list_is_held_out(tmp_path):
+    grow(tmp_path, range(10))
+    give(tmp_path, test=["i000", "i001"])
+    splits = splits_of(tmp_path)
+    assert splits[splits == "test"].index.tolist() == ["i000", "i001"]
+    assert set(splits[2:]) == {"train", "val"}
+
+
+def test_one_file_named_by_two_splits_stays_in_the_later(tmp_path):
+    for name in "abc":
+        picture(tmp_path / f"data/{name}.jpg")
+    write(tmp_path / "data/train.csv", "id,rle_mask\na,1 1\nb,1 1")
+    write(tmp_path / "data/val.csv", "id,rle_mask\nb,1 1\nc,1 1")
+    assert splits_of(tmp_path).to_dict() == {"a": "train", "b": "set aside", "val/b": "val", "c": "val"}

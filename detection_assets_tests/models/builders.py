@@ -1,0 +1,34 @@
+import torch
+
+from detection_assets.models.base import MASK_SIDE
+from detection_assets.settings.card import ModelCard
+from detection_assets.training.pack import Batch
+from detection_assets_tests.support import TINY
+
+
+def card(kind="grid", size=64, classes=("a", "b"), instances=False, **settings):
+    extras = {"masks": True, "attributes": ["x", "y"], "classes_with_attributes": ["a"]} if instances else {}
+    return ModelCard(
+        settings=TINY | {"kind": kind} | settings,
+        image_size=size,
+        square_input=kind == "yolo_v1",
+        classes=classes,
+        **extras,
+    )
+
+
+def batch(boxes, classes=None, size=64, valid=True, known=True):
+    """Black images with the given (image, slot, 4) boxes, each filled by its mask."""
+    boxes = torch.tensor(boxes, dtype=torch.float32)
+    slots = boxes.shape[:2]
+    return Batch(
+        images=torch.zeros(len(boxes), size, size, 3, dtype=torch.uint8),
+        sizes=torch.full((len(boxes), 2), float(size)),
+        boxes=boxes,
+        valid=torch.full(slots, valid),
+        classes=torch.tensor(classes) if classes else torch.zeros(slots, dtype=torch.int64),
+        masks=torch.ones(*slots, MASK_SIDE, MASK_SIDE, dtype=torch.uint8),
+        has_mask=torch.ones(slots, dtype=torch.bool),
+        attributes=torch.ones(*slots, 2, dtype=torch.bool),
+        attributes_known=torch.full(slots, known),
+    )

@@ -1,0 +1,119 @@
+"""The real web server and daemon, as `make ui` starts them."""
+
+import json
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+
+import dagster as dg
+import pytest
+
+from detection_assets.formats import demo
+from detection_assets.release.registry import Registry
+from detection_assets.settings.project import create_project
+from detection_assets_tests.support import SCRIPTS, TINY, command, materialise_command, serving, write_project
+
+
+def wait_for(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.5)
+    return result
+
+
+@contextmanager
+def dagster_dev(folder):
+    for path in create_project(folder / "starter"):
+        if path.name != "detection.yaml":
+            path.replace(folder / path.name)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def ready():
+        with suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/server_info").status == 200
+
+    with subprocess.Popen([SCRIPTS / "dagster", "dev", "--host", "127.0.0.1", "--port", str(port)]) as server:
+        try:
+            wait_for(ready)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+def finished(count):
+    runs = dg.DagsterInstance.get().get_runs()
+    return len(runs) >= count and all(run.is_finished for run in runs) and [run.is_success for run in runs[::-1]]
+
+
+def test_the_ui_shows_the_graph_and_launches_with_changed_epochs(tmp_path, shapes, browser):
+    data = write_project(tmp_path, path=str(shapes), models={"m": TINY | {"kind": "mask_rcnn", "channels": 16}})
+    with dagster_dev(tmp_path) as url:
+        page = browser.new_page(viewport={"width": 1800, "height": 1100})
+        page.set_default_timeout(120_000)
+        page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(url) else route.abort())
+        page.add_init_script("localStorage.setItem('communityNux', '1')")
+        page.goto(f"{url}/locations/detection_assets.definitions/jobs/d_job")
+        page.get_by_text("annotations", exact=True).first.wait_for()
+        page.get_by_role("button", name="Materialize all").click(modifiers=["Shift"])
+        editor = page.locator(".CodeMirror", has_text="d__m__model")
+        editor.evaluate(
+            "({CodeMirror: editor}) => editor.setValue(editor.getValue().replace('epochs: 1', 'epochs: 2'))"
+        )
+        page.wait_for_timeout(2000)  # the editor reports changes after a pause
+        page.get_by_role("dialog").get_by_role("button", name="Materialize").click()
+        assert wait_for(lambda: finished(1)) == [True]
+    assert data.current("m/model").facts["overrides"] == {"epochs": 2}
+
+
+@pytest.fixture
+def webhook():
+    posts = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with serving(Hook) as url:
+        yield url, posts
+
+
+def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, webhook):
+    url, posts = webhook
+    demo.generate(tmp_path / "data", count=12)
+    models = {"m": {"image_size": 96, "epochs": 4, "masks": False, "attributes": False}}
+
+    def project(**models):
+        return write_project(tmp_path, {"webhook": url}, path="data", watch=True, settle_seconds=6, models=models)
+
+    def decisions():
+        return [(release.model, release.decision) for release in registry.releases()]
+
+    registry = Registry(project(**models).store, "d")
+    with dagster_dev(tmp_path):
+        assert wait_for(lambda: finished(1)) == [True]
+        first = registry.link.resolve()
+        demo.generate(tmp_path / "data", count=140)
+        assert wait_for(lambda: finished(2)) == [True, True]
+        assert decisions() == [("m", "promoted")] * 2
+        assert registry.link.resolve() != first
+
+        (tmp_path / "data").rename(tmp_path / "unmounted")
+        wait_for(lambda: len(posts) == 3)
+    assert [post["event"] for post in posts] == ["promoted", "promoted", "failed"]
+    assert "data does not exist" in posts[2]["text"]
+
+    (tmp_path / "unmounted").rename(tmp_path / "data")
+    assert command("rollback", "d").returncode == 0
+    project(**models, crippled=TINY | {"kind": "mask_rcnn", "channels": 16})
+    night = subprocess.run(materialise_command("*"), capture_output=True, text=True, check=True)
+    assert night.stderr.count("Epoch 1:") == 1  # the crippled one's, and not `m`'s
+    assert decisions()[2:] == [("m", "rolled_back"), ("crippled", "rejected")]
+    assert registry.link.resolve() == first

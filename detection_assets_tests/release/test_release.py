@@ -1,0 +1,128 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+from detection_assets.errors import UserError
+from detection_assets.evaluation.trial import Trial
+from detection_assets.geometry.boxes import XYXY
+from detection_assets.inference.predictor import Predictor, onnx_engine
+from detection_assets.inference.torch_engine import load_detector, save_tensors
+from detection_assets.models.kinds import KINDS
+from detection_assets.release.export import write_onnx
+from detection_assets.release.judge import holm, judge
+from detection_assets.release.parity import compare_engines
+from detection_assets.release.registry import Registry, Release, now
+from detection_assets.store.artifacts import Store
+from detection_assets_tests.models.builders import card
+from detection_assets_tests.support import detected, labelled, write
+
+
+def finder(images=100, **found):
+    """A trial where each image holds one object of each class, found in the given images."""
+    dataset = labelled([(f"{image}", name, 0, 0, 9, 9) for image in range(images) for name in found])
+    return Trial(
+        dataset, detected([(f"{image}", name, 0.9, 0, 0, 9, 9) for name, own in found.items() for image in own])
+    )
+
+
+@pytest.mark.parametrize(
+    ("challenger", "challengers", "better", "reason"),
+    [
+        (finder(cat=range(70), dog=range(50)), 1, True, "better: box AP"),
+        (finder(cat=range(50), dog=range(50)), 1, False, "not shown"),
+        (finder(cat=range(48, 100), dog=range(50)), 1, False, "not shown"),
+        (finder(cat=range(56), dog=range(50)), 1, True, "better"),
+        (finder(cat=range(56), dog=range(50)), 20, False, "not shown"),
+        (finder(cat=range(100), dog=range(35)), 1, False, "significantly worse on dog"),
+    ],
+)
+def test_judgements(challenger, challengers, better, reason):
+    judgement = judge(challenger, finder(cat=range(50), dog=range(50)), challengers)
+    assert judgement.better == better
+    assert judgement.reason.startswith(reason)
+
+
+def test_three_images_prove_nothing():
+    assert not judge(finder(3, cat=range(3)), finder(3, cat=[])).better
+
+
+def test_holm_steps_down_and_stops():
+    assert holm({"a": 0.02, "b": 0.01, "c": 0.2}, 0.05) == ["b", "a"]
+    assert holm({"a": 0.03, "b": 0.04}, 0.05) == []
+
+
+def test_rollback_walks_back_through_the_champions(tmp_path):
+    registry = Registry(Store(tmp_path / "s"), "d")
+    for version in "abc":
+        release = Release("m", version, now(), "promoted", "")
+        with registry.deciding():
+            registry.keep(release, write(tmp_path / version / "name", version).parent)
+            registry.record([release])
+    assert (registry.link / "name").read_text() == "c"
+    assert [registry.rollback().version for _ in range(2)] == ["b", "a"]
+    assert (registry.link / "name").read_text() == "a"
+    with pytest.raises(UserError, match="no earlier champion"):
+        registry.rollback()
+
+
+@pytest.fixture
+def champion(trained):
+    return trained.store.root / "champions/d"
+
+
+@pytest.mark.parametrize("size", [(640, 360), (200, 500)])
+def test_onnx_and_pytorch_agree_on_an_oblong_image(champion, shapes, tmp_path, size):
+    Image.open(shapes / "train/synthetic_0003.jpg").resize(size).save(tmp_path / "a.png")
+    first, second = (
+        Predictor(champion, engine=engine).predict(tmp_path / "a.png", min_score=0.05) for engine in ("torch", "onnx")
+    )
+    assert len(first) > 0
+    assert first[["score", *XYXY]].to_numpy() == pytest.approx(second[["score", *XYXY]].to_numpy(), abs=0.01)
+    assert (
+        first[["class_name", "attributes", "rle"]].to_numpy().tolist()
+        == second[["class_name", "attributes", "rle"]].to_numpy().tolist()
+    )
+
+
+def test_the_export_is_verified_and_carries_its_card(trained, champion):
+    assert trained.current("grid/export").facts["verified"]
+    carried = json.loads(
+        onnxruntime.InferenceSession(champion / "model.onnx").get_modelmeta().custom_metadata_map["card"]
+    )
+    assert carried["score_thresholds"] == trained.current("grid/metrics").facts["score_thresholds"]
+    assert carried["image_size"] == 128
+
+
+def test_the_manuals_onnx_example_finds_what_the_predictor_finds(champion, shapes, tmp_path, capsys):
+    manual = (Path(__file__).parents[2] / "docs/retraining.md").read_text()
+    [example] = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "onnxruntime" in code]
+    shutil.copytree(champion, tmp_path / "data/store/champions/cells")
+    shutil.copy(shapes / "train/synthetic_0003.jpg", tmp_path / "photo.jpg")
+    exec(example, {})
+    expected = Predictor(champion).predict("photo.jpg").class_name.tolist()
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == expected != []
+
+
+@pytest.mark.parametrize("kind", ["grid", "yolo_v1"])
+def test_an_export_that_finds_nothing_gives_empty_rows(tmp_path, kind):
+    own = card(kind, instances=kind == "grid")
+    weights = KINDS[kind](own).state_dict()
+    weights["head.logits.bias" if kind == "grid" else "head.output.bias"].fill_(-20)
+    save_tensors(weights, tmp_path / "w")
+    assert write_onnx(load_detector(own, tmp_path / "w"), tmp_path / "m.onnx") is None
+    assert {
+        len(values) for values in onnx_engine(tmp_path / "m.onnx")(np.zeros((3, 64, 64, 3), np.uint8)).values()
+    } == {0}
+
+
+def test_parity_fails_on_moved_boxes():
+    dataset, found = labelled([("a", "cat", 0, 0, 50, 50)]), detected([("a", "cat", 0.9, 0, 0, 50, 50)])
+    assert compare_engines(dataset, found, found, masks=False).passed
+    assert not compare_engines(dataset, found, found.assign(x2=52.0), masks=False).passed
+    assert not compare_engines(dataset, found, found.assign(score=0.5), masks=False).passed

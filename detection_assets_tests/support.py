@@ -1,0 +1,141 @@
+"""Builders that tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from pycocotools import mask as oracle
+
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.formats.loading import load_dataset
+from detection_assets.geometry.boxes import XYXY
+from detection_assets.pipeline.champion import crown
+from detection_assets.pipeline.data import DatasetStages
+from detection_assets.pipeline.model import ModelStages
+from detection_assets.settings.project import DatasetSettings, load_project
+from detection_assets.store.artifacts import Store
+
+# Learns almost nothing, in almost no time.
+TINY = {"backbone": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 1}
+SCRIPTS = Path(sys.executable).parent
+
+
+def picture(path, size=(40, 20), seed=None, **options):
+    """A smooth random picture, unlike that of any other name or seed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(list(path.name.encode()) if seed is None else seed)
+    Image.fromarray(random.integers(0, 256, (6, 6, 3), np.uint8)).resize(size, Image.BICUBIC).save(path, **options)
+    return path
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def voc_object(name="cat", box=(1, 1, 10, 10), extra=""):
+    corners = "".join(
+        f"<{tag}>{value}</{tag}>" for tag, value in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True)
+    )
+    return f"<object><name>{name}</name>{extra}<bndbox>{corners}</bndbox></object>"
+
+
+def voc_image(folder, name, objects=None, size=(40, 20), declared=None, seed=None, head=""):
+    picture(folder / "JPEGImages" / f"{name}.png", size, seed)
+    width, height = declared or size
+    body = voc_object() if objects is None else objects
+    xml = f"<annotation>{head}<size><width>{width}</width><height>{height}</height></size>{body}</annotation>"
+    return write(folder / "Annotations" / f"{name}.xml", xml)
+
+
+def read(path, **settings):
+    return load_dataset(DatasetSettings(path=path, **settings))
+
+
+def boxes(dataset):
+    return dataset.instances[XYXY].round(6).to_numpy().tolist()
+
+
+def pixels(mask, height, width):
+    """A stored mask, decoded by pycocotools."""
+    return oracle.decode({"size": [height, width], "counts": mask.encode()})
+
+
+def encoded(array):
+    return oracle.encode(np.asfortranarray(array, dtype=np.uint8))["counts"].decode()
+
+
+def labelled(rows, images=None, size=100, **columns):
+    """A dataset of (image_id, class_name, x1, y1, x2, y2) rows."""
+    instances = pd.DataFrame(rows, columns=["image_id", "class_name", *XYXY])
+    defaults = {"is_crowd": False, "is_difficult": False, "attributes_known": True, "stated_area": np.nan, "rle": None}
+    defaults |= {"area": (instances.x2 - instances.x1) * (instances.y2 - instances.y1), "attributes": [[]] * len(rows)}
+    ids = images or list(dict.fromkeys(instances.image_id))
+    table = pd.DataFrame({"image_id": ids, "width": size, "height": size, "path": None})
+    return Dataset(table, instances.assign(**defaults | columns), dict.fromkeys(sorted(set(instances.class_name))))
+
+
+def detected(rows, **columns):
+    """Detections from (image_id, class_name, score, x1, y1, x2, y2) rows."""
+    table = pd.DataFrame(rows, columns=["image_id", "class_name", "score", *XYXY])
+    return table.astype(dict.fromkeys(["score", *XYXY], float)).assign(
+        **{"attributes": [[]] * len(rows), "rle": None} | columns
+    )
+
+
+def write_project(folder, project=None, **dataset):
+    """A project of one dataset, `d`, whose stages are returned."""
+    path = write(
+        folder / "detection.yaml", json.dumps({"output": "store", "datasets": {"d": dataset}, **(project or {})})
+    )
+    loaded = load_project(path)
+    return DatasetStages(Store(loaded.output), "d", loaded.datasets["d"])
+
+
+def run_data(data):
+    return {name: getattr(data, name)() for name in ("files", "annotations", "masks", "splits", "audit")}
+
+
+def run_model(data, name="grid"):
+    stages = ModelStages(data, name)
+    return {stage: getattr(stages, stage)() for stage in ("targets", "model", "predictions", "metrics")}
+
+
+def run_all(data):
+    run_data(data)
+    for name in data.settings.models:
+        run_model(data, name)
+        ModelStages(data, name).export()
+    return crown(data)
+
+
+def command(*arguments, project=None):
+    """Run `detection-assets` as a user would."""
+    environment = os.environ | (
+        {"DETECTION_PROJECT": str(project.store.root.parent / "detection.yaml")} if project else {}
+    )
+    return subprocess.run(
+        [SCRIPTS / "detection-assets", *map(str, arguments)], capture_output=True, text=True, env=environment
+    )
+
+
+def materialise_command(selection):
+    return [SCRIPTS / "dagster", "asset", "materialize", "-m", "detection_assets.definitions", "--select", selection]
+
+
+@contextmanager
+def serving(handler):
+    """An HTTP server on loopback, by its URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

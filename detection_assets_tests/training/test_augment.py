@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torchvision.ops import roi_align
+
+from detection_assets.training.augment import augment
+from detection_assets_tests.models.builders import batch
+
+
+def corner_pieces():
+    """Four images, each with one object that fills the top left quarter of its box, in the red of its class."""
+    made = batch([[[8 + 4 * image, 10, 48 + 4 * image, 42]] for image in range(4)], [[0], [1], [2], [3]])
+    made.masks[..., 28:, :], made.masks[..., 28:], made.sizes[:, 1] = 0, 0, 48
+    for image in range(4):
+        made.images[image, 10:26, 8 + 4 * image : 28 + 4 * image] = torch.tensor(
+            [60 * image, 255, 0], dtype=torch.uint8
+        )
+    return made
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_box_mask_and_class_follow_the_pixels(seed):
+    torch.manual_seed(seed)
+    images, targets = augment(corner_pieces(), ["mosaic", "zoom", "flip", "flip_vertical"], torch.tensor(0.7))
+    image, slot = targets.valid.nonzero().T
+    boxes = targets.boxes[image, slot]
+    seen = roi_align(images, torch.cat([image[:, None], boxes], dim=1), 20, aligned=True)
+    masks = targets.masks_in(image, slot, boxes, 20)
+    assert len(boxes) >= 2
+    assert ((seen[:, 1] > 160) != (masks > 0.5)).float().mean(dim=(1, 2)).max() < 0.08
+    pure = (masks > 0.9) & (seen[:, 1] > 254)
+    assert torch.allclose(
+        seen[:, 0][pure], 60.0 * targets.classes[image, slot][:, None, None].expand_as(pure)[pure], atol=2
+    )
+
+
+def test_without_augmentation_nothing_moves():
+    made = corner_pieces()
+    images, targets = augment(made, [], torch.tensor(1.0))
+    assert torch.equal(images.permute(0, 2, 3, 1), made.images.float())
+    assert torch.equal(targets.boxes, made.boxes)
+
+
+def test_colour_leaves_boxes_and_range():
+    made = corner_pieces()
+    images, targets = augment(made, ["colour"], torch.tensor(1.0))
+    assert not torch.equal(images.permute(0, 2, 3, 1), made.images.float())
+    assert 0 <= images.min() <= images.max() <= 255
+    assert torch.equal(targets.boxes, made.boxes)

@@ -1,0 +1,161 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from detection_assets.errors import UserError
+from detection_assets.evaluation import coco
+from detection_assets.evaluation.scoring import look_up
+from detection_assets.evaluation.trial import Trial
+from detection_assets.inference.devices import first_free
+from detection_assets.inference.predictor import Predictor
+from detection_assets.inference.torch_engine import save_tensors
+from detection_assets.models.grid.detector import Grid
+from detection_assets.models.kinds import KINDS, design_card
+from detection_assets.pipeline.model import ModelStages
+from detection_assets.settings.models import YoloV1Settings
+from detection_assets.training.checkpoints import Checkpoints
+from detection_assets.training.muon import orthogonalise
+from detection_assets.training.pack import Pack, write_pack
+from detection_assets.training.progress import Progress
+from detection_assets.training.recipe import Fitting, fit, inherit
+from detection_assets_tests.models.builders import card
+from detection_assets_tests.support import TINY, read, run_data, write_project
+
+
+def stages_for(folder, shapes, **settings):
+    data = write_project(folder, path=str(shapes), models={"m": TINY | settings})
+    run_data(data)
+    return ModelStages(data, "m")
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "step"), [("grid", 12), ("grid", 15), ("yolo_v1", 12), ("mask_rcnn", 12)])
+def test_a_resumed_training_ends_with_identical_weights(tmp_path, shapes, monkeypatch, kind, step):
+    settings = {"kind": kind, "epochs": 4} | ({} if kind == "yolo_v1" else {"channels": 16})
+    unbroken, stages = (
+        stages_for(tmp_path / "a", shapes, **settings).model(),
+        stages_for(tmp_path / "b", shapes, **settings),
+    )
+    save, said = Checkpoints.save, []
+
+    def save_and_die(self, state, *rest):
+        if state.step == step:  # an epoch is 6 steps
+            save(self, state, *rest)
+            raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Checkpoints, "due", lambda *_, **__: True)
+        patch.setattr(Checkpoints, "save", save_and_die)
+        stages.model()
+    resumed = stages.model(say=said.append)
+    assert any("Resuming after 2 epochs" in line for line in said)
+    assert resumed.table("epochs").epoch.tolist() == [1, 2, 3, 4]
+    assert resumed.table("epochs").loss.tolist() == pytest.approx(unbroken.table("epochs").loss.tolist())
+    expected, weights = (load_file(artifact.folder / "weights.safetensors") for artifact in (unbroken, resumed))
+    assert all(torch.equal(weights[name], expected[name]) for name in expected)
+
+
+def test_the_best_epoch_is_kept_and_the_last_beside_it(tmp_path, shapes, monkeypatch):
+    aps = iter([0.1, 0.3, 0.2])
+    monkeypatch.setattr(coco, "mean_ap", lambda trial: next(aps))
+    model = stages_for(tmp_path, shapes, epochs=3).model()
+    assert (model.facts["best_epoch"], model.facts["val_ap"]) == (2, 0.3)
+    steps = [load_file(model.folder / f"{name}.safetensors")["head.logits.weight"] for name in ("weights", "last")]
+    assert not torch.equal(*steps)
+
+
+def test_even_a_budget_that_is_already_spent_gives_a_model(tmp_path, shapes):
+    assert stages_for(tmp_path, shapes, epochs=None, minutes=1e-5).model().facts["epochs"] == 1
+
+
+def test_a_loss_that_stays_non_finite_fails_and_publishes_nothing(tmp_path, shapes, monkeypatch):
+    loss = Grid.loss
+    monkeypatch.setattr(Grid, "loss", lambda *arguments: loss(*arguments) * float("nan"))
+    stages = stages_for(tmp_path, shapes)
+    with pytest.raises(UserError, match="stopped being finite"):
+        stages.model()
+    assert stages.data.store.find("d/m/model") is None
+
+
+def test_one_bad_batch_harms_no_weight(tmp_path, shapes, monkeypatch):
+    loss, factors = Grid.loss, iter([1, float("inf"), 1, 1, 1, 1])
+    monkeypatch.setattr(Grid, "loss", lambda *arguments: loss(*arguments) * next(factors))
+    weights = load_file(stages_for(tmp_path, shapes).model().folder / "weights.safetensors")
+    assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def test_out_of_memory_halves_the_batch_and_accumulates(tmp_path, shapes, monkeypatch):
+    loss, sizes = Grid.loss, []
+
+    def limited(self, images, targets):
+        sizes.append(len(images))
+        if len(images) > 2:
+            raise torch.OutOfMemoryError
+        return loss(self, images, targets)
+
+    monkeypatch.setattr(Grid, "loss", limited)
+    stages_for(tmp_path, shapes).model()
+    assert sizes == [8, 4] + [2] * 4 * 6
+
+
+def test_a_killed_holder_frees_its_gpu_lock(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    script = "from detection_assets.inference.devices import first_free\n"
+    script += "with first_free(['a'], print): print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        with first_free(["a", "b"], pytest.fail) as index:
+            assert index == 1
+        with first_free(["a"], holder.kill):
+            assert holder.wait() == -9
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "rows"),
+    [
+        ("grid", "head.logits.weight", ([1, 0], [0, 2])),
+        ("mask_rcnn", "heads.box_predictor.cls_score.weight", ([0, 2, 1], [0, 1, 3])),
+    ],
+)
+def test_a_warm_start_follows_added_and_reordered_classes(tmp_path, kind, name, rows):
+    parent, child = (
+        KINDS[kind](card(kind, classes=classes, instances=True)) for classes in (["a", "b"], ["b", "new", "a"])
+    )
+    parent.card.write(tmp_path)
+    save_tensors(parent.state_dict(), tmp_path / "weights.safetensors")
+    inherit(child, tmp_path)
+    assert torch.equal(parent.state_dict()[name][rows[0]], child.state_dict()[name][rows[1]])
+    assert torch.equal(*(next(model.backbone.parameters()) for model in (parent, child)))
+
+
+def test_orthogonalising_evens_out_singular_values():
+    torch.manual_seed(0)
+    values = torch.linalg.svdvals(orthogonalise(torch.randn(2, 40, 8) * torch.logspace(0, 1.5, 8), torch.float32))
+    assert 0.6 < values.min() < values.max() < 1.25
+
+
+def test_grid_learns_boxes_masks_and_attributes(trained):
+    metrics = trained.current("grid/metrics").table("metrics").query("split == 'val'")
+    assert look_up(metrics, "coco_box_ap", iou=0.5) > 0.7
+    assert look_up(metrics, "coco_mask_ap", iou=0.5) > 0.7
+    assert look_up(metrics, "attribute_f1") > 0.6
+    found = trained.current("grid/predictions").table("predictions")
+    assert not found[found.class_name.str.startswith("<script>")].attributes.map(len).any()
+
+
+def test_yolo_v1_overfits_eight_images(real_data, tmp_path):
+    eight, _ = read(real_data / "voc_mapping_csv/8examples.csv")
+    eight = replace(eight, images=eight.images.assign(content_hash=eight.images.image_id))
+    own = design_card(YoloV1Settings(image_size=128, epochs=50, augment=[]), eight)
+    write_pack(own, eight, tmp_path / "shards", tmp_path)
+    fit(Fitting(Pack(own, tmp_path, eight, tmp_path / "shards"), eight, tmp_path / "shards"), tmp_path, Progress())
+    trial = Trial(eight, Predictor(tmp_path).predict_listed(eight.images))
+    assert coco.precisions(coco.evaluate(trial))[0, ..., 0].mean() >= 0.9
