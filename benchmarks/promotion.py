@@ -62,14 +62,16 @@ if __name__ == "__main__":
     better, worse = skill_for(0.05), skill_for(-0.01)
     worlds = [World(np.random.default_rng([1, trial]), options.images) for trial in range(options.trials)]
 
-    def wins(challenger, champion):
-        return judge(challenger, champion, resamples=options.resamples).better
+    def wins(challenger, champion, earlier=0):
+        return judge(challenger, champion, earlier=earlier, resamples=options.resamples).better
 
-    for name, skill in (("equally good", 0), ("5 AP points better", better)):
-        print(
-            f"{name}: promoted in {np.mean([wins(world.model(skill), world.model(0)) for world in worlds]):.1%}",
-            flush=True,
-        )
+    for name, skill, earlier in (
+        ("equal", 0, 0),
+        ("5 points better", better, 0),
+        ("the same, on night 30", better, 30),
+    ):
+        share = np.mean([wins(world.model(skill), world.model(0), earlier) for world in worlds])
+        print(f"{name}: promoted in {share:.1%}", flush=True)
 
     flattery = []
     for world in worlds[: options.trials // 2]:
@@ -86,5 +88,5 @@ if __name__ == "__main__":
     kept = []
     for world in worlds[: options.trials // 2]:
         champion = world.model(0)
-        kept.append(not any(wins(world.model(worse), champion) for _ in range(30)))
+        kept.append(not any(wins(world.model(worse), champion, night) for night in range(30)))
     print(f"after 30 challengers that are 1 point worse, the champion stands in {np.mean(kept):.1%}")

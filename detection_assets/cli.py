@@ -1,5 +1,6 @@
 """The `detection-assets` command. Each imports its work when called, so that `--help` is instant."""
 
+import gc
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -143,6 +144,7 @@ def rollback(dataset: Dataset) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(1_000_000)  # label files make millions of objects, and none of them is garbage
     try:
         app()
     except UserError as error:

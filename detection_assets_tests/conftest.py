@@ -60,7 +60,7 @@ def trained(tmp_path_factory, shapes):
     """A project with a briefly trained, exported and promoted `grid`, and a class named `<script>`."""
     folder = tmp_path_factory.mktemp("trained")
     renames = {"star": "<script>alert(1)</script>"}
-    models = {"grid": {"image_size": 128, "epochs": 12}}
+    models = {"grid": {"image_size": 128, "epochs": 22}}
     data = support.write_project(folder, path=str(shapes), rename_classes=renames, models=models)
     support.run_all(data)
     return data

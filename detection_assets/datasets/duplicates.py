@@ -16,7 +16,7 @@ _BANDS, _BAND_BITS, _NEIGHBOURS = 12, 16, 6
 def thumbnail(path: str) -> bytes:
     """The picture as 32×32 RGB bytes, or none if it cannot be decoded."""
     try:
-        pixels, _ = load_image(path, 4 * _SIDE)
+        pixels, _ = load_image(path, 3 * _SIDE)
     except UnreadableImage:
         return b""
     return Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BOX).tobytes()

@@ -52,7 +52,8 @@ def load_image(path: str | Path, longest: int | None = None) -> tuple[np.ndarray
     with open_image(path) as stored:
         original = _upright_size(stored)
         # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size, rounded up to whole pixels.
-        drafted = stored.draft(None, fit_size(*stored.size, longest)) if longest else None
+        # With twice the wanted size left, the result is close to that of a plain resize.
+        drafted = stored.draft(None, fit_size(*stored.size, 2 * longest)) if longest else None
         window = drafted[1] if drafted and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1 else None
         ImageOps.exif_transpose(stored, in_place=True)
         image = _to_rgb(stored)

@@ -95,6 +95,7 @@ def _judgements(data: DatasetStages, registry: Registry, challengers: list[_Chal
         return list(map(_first_judgement, challengers))
     bundle, val = registry.bundle(champion), data.dataset().split("val")
     unseen = val.images[~val.images.content_hash.isin(trained_on(bundle))]
+    earlier = sum(each.created_at > champion.created_at and not each.floors for each in registry.releases())
     judgements = []
     for challenger in challengers:
         model = challenger.stages.parent(challenger.export, "model").folder
@@ -108,7 +109,7 @@ def _judgements(data: DatasetStages, registry: Registry, challengers: list[_Chal
             _trial(challenger.stages.predictor(model, weights), images),
             _trial(challenger.stages.predictor(bundle), images),
         )
-        judgements.append(judge(*trials, challengers=len(challengers)))
+        judgements.append(judge(*trials, challengers=len(challengers), earlier=earlier))
     return judgements
 
 

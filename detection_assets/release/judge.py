@@ -6,7 +6,8 @@ from detection_assets.evaluation.bootstrap import compare
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.trial import Shape, Trial
 
-ALPHA = 0.025  # one-sided, shared among a run's challengers
+ALPHA = 0.025  # one-sided, shared among the challengers
+EARLIER_CHALLENGERS = 9  # at most this many count, or an old champion could never be beaten
 CLASS_ALPHA = 0.05  # shared among the classes
 
 
@@ -16,8 +17,14 @@ class Judgement(NamedTuple):
     reason: str
 
 
-def judge(challenger: Trial, champion: Trial, challengers: int = 1, resamples: int = 1000) -> Judgement:
-    """Both trials are of the same images. Masks decide where both have them, else boxes."""
+def judge(
+    challenger: Trial, champion: Trial, challengers: int = 1, earlier: int = 0, resamples: int = 1000
+) -> Judgement:
+    """Both trials are of the same images. Masks decide where both have them, else boxes.
+
+    The `earlier` challengers that the champion has seen off count too, or nightly tries would win by luck.
+    """
+    challengers += min(earlier, EARLIER_CHALLENGERS)
     shape: Shape = "mask" if "mask" in challenger.shapes and "mask" in champion.shapes else "box"
     result = compare(match(challenger, shape), match(champion, shape), resamples)
     evidence = (

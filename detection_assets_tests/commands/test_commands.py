@@ -61,7 +61,7 @@ def test_predict_in_every_form(trained, shapes, tmp_path):
 
 @pytest.fixture
 def labels(tmp_path):
-    voc_image(tmp_path / "labels", "a", size=(20, 20))
+    voc_image(tmp_path / "labels", "a", size=(40, 40))
     return tmp_path / "labels"
 
 
@@ -71,7 +71,11 @@ def score(*arguments):
 
 @pytest.mark.parametrize(
     ("row", "options"),
-    [("cat .25 .25 .5 .5 .9", []), ("cat .99 .25 .25 .5 .5", []), ("0 .25 .25 .5 .5 .9", ["--names", "names.txt"])],
+    [
+        ("cat .125 .125 .25 .25 .9", []),
+        ("cat .99 .125 .125 .25 .25", []),
+        ("0 .125 .125 .25 .25 .9", ["--names", "names.txt"]),
+    ],
 )
 def test_score_reads_yolo_text(tmp_path, labels, row, options):
     write(tmp_path / "names.txt", "cat\n")
@@ -81,8 +85,8 @@ def test_score_reads_yolo_text(tmp_path, labels, row, options):
 @pytest.mark.parametrize(
     ("name", "row", "message", "remedy"),
     [
-        ("b", "cat .25 .25 .5 .5 .9", "the image 'b'", ["--skip-unknown"]),
-        ("a", "dog .25 .25 .5 .5 .9", "the class 'dog'", ["--skip-unknown"]),
+        ("b", "cat .125 .125 .25 .25 .9", "the image 'b'", ["--skip-unknown"]),
+        ("a", "dog .125 .125 .25 .25 .9", "the class 'dog'", ["--skip-unknown"]),
         ("a", "cat .5 .5 .5 .2 .2", "first or last", ["--score-column", "first"]),
     ],
 )

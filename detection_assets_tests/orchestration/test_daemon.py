@@ -55,18 +55,18 @@ def test_the_ui_shows_the_graph_and_launches_with_changed_epochs(tmp_path, shape
     data = write_project(tmp_path, path=str(shapes), models={"m": TINY | {"kind": "mask_rcnn", "channels": 16}})
     with dagster_dev(tmp_path) as url:
         page = browser.new_page(viewport={"width": 1800, "height": 1100})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(url) else route.abort())
         page.add_init_script("localStorage.setItem('communityNux', '1')")
-        page.goto(f"{url}/locations/detection_assets.definitions/jobs/d_job")
+        page.goto(f"{url}/locations/detection_assets.definitions/asset-groups/d")
         page.get_by_text("annotations", exact=True).first.wait_for()
         page.get_by_role("button", name="Materialize all").click(modifiers=["Shift"])
-        editor = page.locator(".CodeMirror", has_text="d__m__model")
+        editor = page.locator(".CodeMirror", has_text="d__m__model").last
         editor.evaluate(
             "({CodeMirror: editor}) => editor.setValue(editor.getValue().replace('epochs: 1', 'epochs: 2'))"
         )
         page.wait_for_timeout(2000)  # the editor reports changes after a pause
-        page.get_by_role("dialog").get_by_role("button", name="Materialize").click()
+        page.get_by_role("button", name="Materialize").last.click()
         assert wait_for(lambda: finished(1)) == [True]
     assert data.current("m/model").facts["overrides"] == {"epochs": 2}
 

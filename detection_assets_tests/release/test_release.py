@@ -48,6 +48,11 @@ def test_judgements(challenger, challengers, better, reason):
     assert judgement.reason.startswith(reason)
 
 
+def test_a_narrow_win_does_not_count_after_many_tries():
+    trials = finder(cat=range(56)), finder(cat=range(50))
+    assert [judge(*trials, earlier=earlier).better for earlier in (0, 30)] == [True, False]
+
+
 def test_three_images_prove_nothing():
     assert not judge(finder(3, cat=range(3)), finder(3, cat=[])).better
 

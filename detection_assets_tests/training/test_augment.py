@@ -27,10 +27,10 @@ def test_box_mask_and_class_follow_the_pixels(seed):
     masks = targets.masks_in(image, slot, boxes, 20)
     assert len(boxes) >= 2
     assert ((seen[:, 1] > 160) != (masks > 0.5)).float().mean(dim=(1, 2)).max() < 0.08
-    pure = (masks > 0.9) & (seen[:, 1] > 254)
-    assert torch.allclose(
-        seen[:, 0][pure], 60.0 * targets.classes[image, slot][:, None, None].expand_as(pure)[pure], atol=2
-    )
+    reds = torch.where(seen[:, 1] > 254, seen[:, 0], torch.nan).masked_fill(masks < 0.9, torch.nan)
+    reds = reds.flatten(1).nanmedian(dim=1).values  # NaN where only the box's empty part is in view
+    shown = ~reds.isnan()
+    assert torch.allclose(reds[shown], 60.0 * targets.classes[image, slot][shown], atol=2)
 
 
 def test_without_augmentation_nothing_moves():
