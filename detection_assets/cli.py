@@ -96,6 +96,7 @@ def score(
     skip_unknown: Annotated[
         bool, Option("--skip-unknown", help="Leave out predictions of unknown images or classes.")
     ] = False,
+    split: Annotated[str | None, Option(help="train, val or test, where the labels give splits.")] = None,
     against: Annotated[Path | None, Option(help="Other predictions, for a paired comparison.")] = None,
     report: Annotated[Path | None, Option(help="Write the HTML report here.")] = None,
     as_json: Json = False,
@@ -103,7 +104,7 @@ def score(
     """Evaluate anyone's predictions. No project is needed."""
     from detection_assets.commands import scoring
 
-    reading = scoring.Reading(images, label_format, names, score_column, skip_unknown)
+    reading = scoring.Reading(images, label_format, names, score_column, skip_unknown, split)
     scoring.score(
         labels, predictions, reading, ious=iou or [], only=metric or [], against=against, report=report, as_json=as_json
     )

@@ -94,6 +94,6 @@ def convert(source: str, output: Path, to: str, images: Path | None, label_forma
 
 
 def export_splits(name: str, output: Path) -> None:
-    images = stages_of(name).current("splits").table("images", ["image_id", "split"]).dropna()
+    images = stages_of(name).current("splits").table("images", ["image_id", "split", "content_hash"]).dropna()
     write_csv(images.sort_values("image_id"), output)
     print(f"Wrote {len(images):,} images' splits to {output}. Name it under `splits:` in the project file.")

@@ -33,6 +33,7 @@ class Reading:
     names: Path | None
     score_column: Any
     skip_unknown: bool
+    split: str | None
 
     def labels(self, path: Path, *, masks: bool) -> Dataset:
         entry = {"path": path, "images": self.images, "format": self.label_format and str(self.label_format)}
@@ -53,9 +54,16 @@ class Reading:
         return dataset
 
     def trial(self, dataset: Dataset, path: Path) -> Trial:
-        return Trial(
-            dataset, read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
-        )
+        found = read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
+        images = dataset.images
+        given, predicted = set(images.split.dropna()), set(images.split[images.image_id.isin(found.image_id)].dropna())
+        if self.split and self.split not in given:
+            raise UserError(f"The labels give no {self.split} split; they give {', '.join(sorted(given)) or 'none'}.")
+        if not self.split and predicted and predicted != given:
+            raise UserError(
+                f"{path} has no prediction in the labels' {min(given - predicted)} split. Choose one with `--split`."
+            )
+        return Trial(dataset.split(self.split) if self.split else dataset, found)
 
 
 def score(
@@ -79,7 +87,9 @@ def score(
         )
     comparison = compare(scoring.matches("box"), match(reading.trial(dataset, against)), RESAMPLES) if against else None
     if as_json:
-        rows = records(metrics.assign(dataset=labels.resolve().stem, model=predictions.resolve().stem, split=None))
+        rows = records(
+            metrics.assign(dataset=labels.resolve().stem, model=predictions.resolve().stem, split=reading.split)
+        )
         print_json([{key: row[key] for key in ("dataset", "model", "split", *metrics.columns)} for row in rows])
     else:
         _print(metrics, ious or [0.5, 0.75])
@@ -101,7 +111,7 @@ def score(
             "Predictions": predictions,
             "Thresholds": "best F1 on these same images, so precision and recall are optimistic",
         }
-        split = "the given labels"
+        split = reading.split or "the given labels"
         inputs = ReportInputs(
             predictions.resolve().name,
             {split: scoring},

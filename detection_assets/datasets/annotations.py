@@ -34,13 +34,19 @@ class Annotations:
         self.lists_only_positives = False
         self._folder, self._need_photos = folder, need_photos
         self._images: list[list[Any]] = []
+        self._references: list[str] = []
         self._by_photo: dict[str, int] = {}
         self._problems: list[Problem] = []
         self._rows: list[tuple[Any, ...]] = []
         self._bytes = self._objects = 0
         self._unreadable: set[int] = set()
+        # Not compressed: run-length text barely shrinks, and that would take a tenth of the time.
         self._writer = pq.ParquetWriter(
-            folder / "labels.parquet", tables.LABELS, use_dictionary=["class_name", "file"], write_statistics=False
+            folder / "labels.parquet",
+            tables.LABELS,
+            compression="none",
+            use_dictionary=["class_name", "file"],
+            write_statistics=False,
         )
 
     def image(
@@ -55,6 +61,8 @@ class Annotations:
     ) -> int:
         """Declare the labelled photo that `reference` names, of (width, height) `size`. Returns its handle."""
         found = self.photos.find(reference, file)
+        if len(found) == 1 and found[0] in self._by_photo and not self._may_claim(found[0], reference, file):
+            found = []
         path = found[0] if len(found) == 1 else None
         split = split or (path and self.listing.split_of_folder(path))
         first = self._images[self._by_photo[path]] if path in self._by_photo else None
@@ -62,6 +70,7 @@ class Annotations:
             return self._by_photo[path]
         image, image_id = len(self._images), image_id or stem(path or reference)
         known_as = path or (None if self._need_photos else reference)
+        self._references.append(reference)
         self._images.append([image_id, known_as, *size, split, file, line, 0])
         if first and split and first[_SPLIT] not in (None, split):  # a leak, which the splits will mend
             self._images[image][0] = f"{split}/{image_id}"
@@ -74,6 +83,19 @@ class Annotations:
         elif self._need_photos:
             self.report(file, line, "missing_image", "dropped", f"no image was found for {reference}")
         return image
+
+    def _may_claim(self, photo: str, reference: str, file: str) -> bool:
+        """Of two references that reach one photo, the poorer fit means another photo, which is missing."""
+        holder = self._by_photo[photo]
+        held, held_reference = self._images[holder], self._references[holder]
+        old, new = self.photos.claim(photo, held_reference, held[_FILE]), self.photos.claim(photo, reference, file)
+        if new > old:
+            del self._by_photo[photo]
+            held[_PATH] = None
+            self.report(
+                held[_FILE], held[_FILE + 1], "missing_image", "dropped", f"no image was found for {held_reference}"
+            )
+        return new >= old
 
     def add(
         self,

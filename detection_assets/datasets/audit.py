@@ -80,7 +80,7 @@ def audit(
         Finding(
             "splits_filled",
             not empty,
-            f"{' and '.join(empty)} would hold no objects: add images, or loosen `group_by`"
+            f"{' and '.join(empty)} would hold no objects: add images, or loosen `group_by` or `duplicates`"
             if empty
             else "train and val hold objects",
             [],
@@ -118,6 +118,7 @@ def _labels_dropped(problems: pd.DataFrame, losses: Mapping[str, int], max_dropp
 
 def not_shrunk(now: Mapping[str, Any], accepted: Mapping[str, Any]) -> Finding:
     """Compare two censuses."""
+    present = {name.casefold() for name in now["classes"]}  # a class goes by its commonest spelling
     gone = [
         {"what": kind, "accepted": accepted[kind], "now": now[kind]}
         for kind in ("images", "objects")
@@ -126,7 +127,7 @@ def not_shrunk(now: Mapping[str, Any], accepted: Mapping[str, Any]) -> Finding:
     gone += [
         {"what": f"class {name}", "accepted": count, "now": 0}
         for name, count in accepted["classes"].items()
-        if name not in now["classes"]
+        if name.casefold() not in present
     ]
     if not gone:
         return Finding("not_shrunk", True, "the data has not shrunk", [])
@@ -136,7 +137,9 @@ def not_shrunk(now: Mapping[str, Any], accepted: Mapping[str, Any]) -> Finding:
 
 def _object_sizes(objects: pd.DataFrame, image_sizes: Mapping[str, int]) -> Finding:
     sides = object_sides(objects)
-    shares = {model: float((sides * size < SMALLEST_SIDE).mean()) for model, size in image_sizes.items()}
+    shares = {
+        model: float((sides * size < SMALLEST_SIDE).sum() / max(1, len(sides))) for model, size in image_sizes.items()
+    }
     offenders = [
         {"model": model, "image_size": image_sizes[model], "too_small": f"{share:.0%}"}
         for model, share in shares.items()

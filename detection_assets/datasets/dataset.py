@@ -1,5 +1,6 @@
 """A clean dataset in memory."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -39,6 +40,11 @@ class Dataset:
 
     def split(self, *names: str) -> Self:
         return self.of_images(self.images[self.images.split.isin(names)])
+
+    def unseen(self, *trained_on: Collection[str]) -> Self:
+        """The images whose group, set-aside members included, holds no content hash that was trained on."""
+        seen = self.images.group[self.images.content_hash.isin(set().union(*trained_on))]
+        return self.of_images(self.images[~self.images.group.isin(seen)])
 
     def objects_with_images(self) -> pd.DataFrame:
         """The instances, each with its image's columns."""

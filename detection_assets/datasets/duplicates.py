@@ -1,11 +1,12 @@
 """Finding the same picture twice, even re-encoded, in time that grows with the number of images."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
-from detection_assets.datasets.images import UnreadableImage, load_image
+from detection_assets.datasets.images import UnreadableImage, inspect_image, load_image
 
 Pairs = list[tuple[int, int]]
 
@@ -23,7 +24,7 @@ def thumbnail(path: str) -> bytes:
 
 
 def similar_pairs(thumbnails: Sequence[bytes]) -> tuple[Pairs, Pairs]:
-    """Pairs of positions that show the same picture, and pairs that are nearly the same."""
+    """Pairs of positions whose thumbnails match, and pairs that are nearly the same."""
     same: Pairs = []
     near: Pairs = []
     pairs = _candidates(thumbnails)
@@ -40,6 +41,23 @@ def similar_pairs(thumbnails: Sequence[bytes]) -> tuple[Pairs, Pairs]:
         same += map(tuple, batch[is_same].tolist())
         near += map(tuple, batch[~is_same & (correlation > 0.97)].tolist())
     return same, near
+
+
+def same_in_detail(paths: Sequence[str], pairs: Pairs) -> list[bool]:
+    """A closer look at pairs whose thumbnails match: a fixed camera's frames differ only in a small object."""
+
+    @lru_cache(maxsize=1024)
+    def grey(row: int, longest: int) -> Image.Image:
+        return Image.fromarray(load_image(paths[row], longest)[0]).convert("L")
+
+    def agree(first: int, second: int) -> bool:
+        sizes = [inspect_image(paths[row]) for row in (first, second)]
+        # At least 3×3 pixels go into each one that is compared, which averages JPEG's noise away.
+        longest = max(1, min(320, *(max(size["width"], size["height"]) // 3 for size in sizes)))
+        one, other = grey(first, longest), grey(second, longest)
+        return np.asarray(ImageChops.difference(one, other.resize(one.size))).max() <= 24
+
+    return [agree(*pair) for pair in pairs]
 
 
 def _candidates(thumbnails: Sequence[bytes]) -> np.ndarray:

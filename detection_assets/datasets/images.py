@@ -67,18 +67,17 @@ def inspect_image(path: str) -> dict[str, Any]:
     try:
         with open_image(path) as image:
             width, height = _upright_size(image)
-            if not (image.format == "JPEG" and _ends_as_jpeg(path)):
+            if not (image.format == "JPEG" and _ends_as_jpeg(image)):
                 image.load()
         return {"width": width, "height": height, "fault": ""}
     except UnreadableImage as error:
         return {"width": 0, "height": 0, "fault": error.cause}
 
 
-def _ends_as_jpeg(path: str) -> bool:
+def _ends_as_jpeg(image: Any) -> bool:
     """Whether the end marker is in place, which rules out truncation without decoding."""
-    with open(path, "rb") as file:
-        file.seek(-2, io.SEEK_END)
-        return file.read() == b"\xff\xd9"
+    image.fp.seek(-2, io.SEEK_END)
+    return image.fp.read() == b"\xff\xd9"
 
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:

@@ -146,7 +146,15 @@ def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | N
     root = path if path.is_dir() else path.parent
     files = scan(root, skip)
     image_root, image_files = root, with_suffix(files, *IMAGE_SUFFIXES)
-    if images or (not image_files and root.name.lower() in ("annotations", "labels")):
-        image_root = images or root.parent
-        image_files = with_suffix(scan(image_root, skip), *IMAGE_SUFFIXES)
+    if not image_files and root.name.lower() in ("annotations", "labels"):  # one folder of a usual layout
+        image_root, around = root.parent, scan(root.parent, skip)
+        image_files = with_suffix(around, *IMAGE_SUFFIXES)
+        # Its names and split lists lie beside it.
+        tops = (
+            (file, Path(file).relative_to(root.parent).parts)
+            for file in with_suffix(around, ".txt", ".yaml", ".yml", ".names")
+        )
+        files += [file for file, parts in tops if len(parts) == 1 or parts[0].lower() == "imagesets"]
+    if images:
+        image_root, image_files = images, with_suffix(scan(images, skip), *IMAGE_SUFFIXES)
     return Listing(str(root), files, str(image_root), image_files)

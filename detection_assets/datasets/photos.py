@@ -21,28 +21,34 @@ class PhotoIndex:
 
     def find(self, reference: str, label_file: str) -> list[str]:
         """The photos that best fit a path, name or stem written in `label_file`. Several mean ambiguity."""
-        written = reference.replace("\\", "/").split("/")
-        name = folded(written[-1])
+        name = folded(reference.replace("\\", "/").rpartition("/")[2])
         # A name with a suffix may itself be a stem, as in `a.jpg.png`.
         candidates = self._by_stem.get(name) or self._by_stem.get(photo_key(name), [])
         if len(candidates) < 2:
             return candidates
-        split = split_named(self._listing.relative(label_file))
-        nearby = set(label_file.split(os.sep)[:-1])
-
-        def fit(photo: str) -> tuple[int, ...]:
-            parts = photo.split(os.sep)
-            return (
-                folded(parts[-1]) == name,
-                shared_ending(parts[:-1], written[:-1]),
+        split, nearby = split_named(self._listing.relative(label_file)), set(label_file.split(os.sep)[:-1])
+        fits = [
+            (
+                self.claim(photo, reference, label_file),
                 split is not None and self._listing.split_of_folder(photo) == split,
-                len(nearby.intersection(parts)),
-                written[-1] in (parts[-1], stem(photo)),
-                -len(parts),
+                len(nearby.intersection(photo.split(os.sep))),
+                reference.endswith((os.path.basename(photo), stem(photo))),
+                -photo.count(os.sep),
             )
+            for photo in candidates
+        ]
+        return [photo for photo, fit in zip(candidates, fits, strict=True) if fit == max(fits)]
 
-        best = max(map(fit, candidates))
-        return [photo for photo in candidates if fit(photo) == best]
+    def claim(self, photo: str, reference: str, label_file: str) -> tuple[int, ...]:
+        """How well a reference fits a photo of its stem: by suffix, by the folders it names, and by its own folder."""
+        *folders, name = folded(reference).replace("\\", "/").split("/")
+        *own_folders, own_name = folded(photo).split(os.sep)
+        split = self._listing.split_of_folder(label_file)
+        return (
+            name == own_name or not name.endswith(IMAGE_SUFFIXES),
+            shared_ending(own_folders, folders),
+            split is not None and self._listing.split_of_folder(photo) == split,
+        )
 
 
 def list_images(places: Iterable[Path]) -> pd.DataFrame:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.duplicates import Pairs, similar_pairs
+from detection_assets.datasets.duplicates import Pairs, same_in_detail, similar_pairs
 from detection_assets.datasets.listing import split_named, stem
 from detection_assets.datasets.text import column_key, csv_rows
 from detection_assets.errors import UserError
@@ -21,29 +21,42 @@ from detection_assets.store.tables import SPLITS, Problem
 SHARES = {"train": 0.70, "val": 0.15, "test": 0.15}
 _VAL_FROM_TRAIN = {"train": 0.85, "val": 0.15}
 
+Pin = tuple[str, str, str]  # image id, content hash, split
 
-def read_split_file(path: Path) -> dict[str, str]:
-    """The `image_id,split` CSV that `detection-assets splits` writes."""
+
+def read_split_file(path: Path) -> list[Pin]:
+    """The CSV that `detection-assets splits` writes. Its `content_hash` column is optional."""
     rows = csv_rows(str(path))
     header = [column_key(cell) for cell in next(rows, (0, []))[1]]
     if not {"imageid", "split"} <= set(header):
         raise UserError(f"{path} needs the columns `image_id` and `split`.")
-    pinned: dict[str, str] = {}
+    pins: dict[str, Pin] = {}
     for line, cells in rows:
         row = dict(zip(header, cells, strict=False))
         image_id, split = row.get("imageid", "").removeprefix("'"), split_named(row.get("split", ""))
         if not split:
             raise UserError(f"{path}, line {line}: the split {row.get('split', '')!r} is not train, val or test.")
-        if pinned.setdefault(image_id, split) != split:
-            raise UserError(f"{path}, line {line}: {image_id} is in both {pinned[image_id]} and {split}.")
-    return pinned
+        if (earlier := pins.setdefault(image_id, (image_id, row.get("contenthash", ""), split))[2]) != split:
+            raise UserError(f"{path}, line {line}: {image_id} is in both {earlier} and {split}.")
+    return list(pins.values())
+
+
+def _pinned_splits(pins: Iterable[Pin], ids: list[str], hashes: list[str]) -> list[str | None]:
+    """Each image's split by its content, else by an id whose content has gone: exports renumber their ids."""
+    present, by_hash, by_id = set(hashes), {}, {}
+    for image_id, content, split in pins:
+        if content in present:
+            by_hash[content] = split
+        else:
+            by_id[image_id] = split
+    return [by_hash.get(content) or by_id.get(image_id) for image_id, content in zip(ids, hashes, strict=True)]
 
 
 def assign_splits(
     dataset: Dataset,
     thumbnails: Mapping[str, bytes],
-    remembered: pd.DataFrame,
-    pinned: Mapping[str, str],
+    remembered: Iterable[Pin],
+    pinned: Iterable[Pin],
     settings: DatasetSettings,
 ) -> tuple[pd.DataFrame, list[Problem]]:
     """The images with a `split` (null when set aside) and a `group` that no split boundary may cut.
@@ -55,25 +68,23 @@ def assign_splits(
     given = [split if isinstance(split, str) else None for split in images.split.tolist()]
     # Where the data gives train and test, val is cut from train; test is never touched.
     shares = {} if "val" in given else _VAL_FROM_TRAIN if any(given) else SHARES
-    by_hash = dict(zip(remembered.content_hash, remembered.split, strict=True))
-    by_id = dict(zip(remembered.image_id, remembered.split, strict=True))
+    earlier, fixed = (_pinned_splits(pins, ids, hashes) for pins in (remembered, pinned))
 
     splits: dict[int, str | None] = {}
     for row, own in enumerate(given):
-        earlier = by_hash.get(hashes[row]) or by_id.get(ids[row])
         if not thumbnails[hashes[row]]:
             problems.append(Problem(paths[row], None, "unreadable_image", "dropped", "its pixels cannot be decoded"))
-        elif ids[row] in pinned:
-            splits[row] = pinned[ids[row]]
+        elif fixed[row]:
+            splits[row] = fixed[row]
         elif own and (own != "train" or not shares):
             splits[row] = own
         elif own or not any(given):
-            splits[row] = earlier if earlier in shares else None
+            splits[row] = earlier[row] if earlier[row] in shares else None
         else:
             message = "the data gives splits, but none for this image, so it is set aside"
             problems.append(Problem(paths[row], None, "no_split", "dropped", message))
 
-    same, near = _duplicates(list(splits), hashes, thumbnails)
+    same, near = _duplicates(list(splits), hashes, paths, thumbnails, settings.duplicates)
     groups = _groups(splits, same + _grouped_by_name(paths, list(splits), settings.group_by))
     undecided = []
     for group in groups:
@@ -106,12 +117,19 @@ def assign_splits(
     return images.assign(split=column, group=[leaders.get(row, row) for row in rows]), problems
 
 
-def _duplicates(rows: list[int], hashes: list[str], thumbnails: Mapping[str, bytes]) -> tuple[Pairs, Pairs]:
+def _duplicates(
+    rows: list[int], hashes: list[str], paths: list[str], thumbnails: Mapping[str, bytes], rule: str
+) -> tuple[Pairs, Pairs]:
+    """Pairs that are the same picture, and pairs that are nearly so."""
     firsts: dict[str, int] = {}
-    copies = [(first, row) for row in rows if (first := firsts.setdefault(hashes[row], row)) != row]
+    same = [(first, row) for row in rows if (first := firsts.setdefault(hashes[row], row)) != row]
     distinct = list(firsts.values())
-    same, near = similar_pairs([thumbnails[content] for content in firsts])
-    return copies + [(distinct[a], distinct[b]) for a, b in same], [(distinct[a], distinct[b]) for a, b in near]
+    found = similar_pairs([thumbnails[content] for content in firsts])
+    matching, near = ([(distinct[a], distinct[b]) for a, b in pairs] for pairs in found)
+    confirmed = same_in_detail(paths, matching) if rule == "re_encoded" else [False] * len(matching)
+    for pair, is_same in zip(matching, confirmed, strict=True):
+        (same if is_same else near).append(pair)
+    return same, near
 
 
 def _grouped_by_name(paths: list[str], rows: list[int], pattern: re.Pattern[str] | None) -> Pairs:

@@ -1,9 +1,10 @@
 """What the formats share."""
 
+import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -51,18 +52,21 @@ def as_id(text: str) -> int | str:
     return int(text) if re.fullmatch(r"0|[1-9]\d{0,17}", text) else text
 
 
-def number(text: str) -> float:
-    """A finite number, with a decimal point or comma."""
-    value = float(text.replace(",", "."))
-    if value - value:  # NaN for NaN and the infinities
-        raise ValueError(f"{text!r} is not finite")
-    return value
+def numbers(texts: Sequence[str]) -> list[float]:
+    """Finite numbers, with a decimal point or comma."""
+    try:
+        values = list(map(float, texts))
+    except ValueError:
+        values = [float(text.replace(",", ".")) for text in texts]
+    if not math.isfinite(sum(values)):
+        raise ValueError(f"{texts} are not all finite")
+    return values
 
 
 def pixel_count(value: Any) -> int:
     """A declared width or height, or 0 where there is none. Absurd ones stay absurd, for the limit to refuse."""
     try:
-        return max(0, min(round(value if isinstance(value, int) else number(str(value))), 2**31))
+        return max(0, min(round(value if isinstance(value, int) else numbers([str(value)])[0]), 2**31))
     except ValueError:
         return 0
 

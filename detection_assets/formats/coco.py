@@ -37,7 +37,10 @@ def read(files: list[str], into: Annotations) -> None:
     for file in files:
         document = read_json(file)
         try:
-            classes, attributes = (names_by_id(document["categories"]), names_by_id(document.get("attributes") or []))
+            classes, attributes = (
+                names_by_id(_classes(document["categories"])),
+                names_by_id(document.get("attributes") or []),
+            )
             images = {as_text(image["id"]): image for image in document["images"]}
             annotations = list(document.get("annotations") or [])
         except (KeyError, TypeError, AttributeError):
@@ -67,6 +70,12 @@ def read(files: list[str], into: Annotations) -> None:
         }
         for position, annotation in enumerate(annotations):
             _read_annotation(annotation, position, file, handles, classes, attributes, into)
+
+
+def _classes(categories: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Roboflow lists the classes' parent as one more category, often under the very name of its only child."""
+    twins = {entry["name"] for entry in categories if entry.get("supercategory") == entry.get("name", 0)}
+    return [entry for entry in categories if not (entry.get("supercategory") == "none" and entry.get("name") in twins)]
 
 
 def _read_annotation(

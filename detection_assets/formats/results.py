@@ -17,7 +17,7 @@ from detection_assets.datasets.photos import photo_key
 from detection_assets.datasets.text import read_text
 from detection_assets.errors import UserError
 from detection_assets.formats import coco, rle_csv, yolo
-from detection_assets.formats.base import as_id, as_text, number
+from detection_assets.formats.base import as_id, as_text, numbers
 from detection_assets.formats.submission import submitted_size
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
@@ -159,7 +159,7 @@ def _yolo_rows(path: Path, score_column: ScoreColumn | None) -> pd.DataFrame:
         for line, text in enumerate(read_text(file).splitlines() if yolo.is_label_file(file) else (), 1):
             if fields := yolo.split_row(text):
                 try:
-                    values = list(map(number, fields[1:]))
+                    values = numbers(fields[1:])
                 except ValueError:
                     values = []
                 if len(values) < 5 or len(values) % 2 == 0:

@@ -89,8 +89,13 @@ def read(files: list[str], into: Annotations) -> None:
             raise UnreadableFile(file, "it needs `categories`, a list of objects with an `id` and a `name`") from None
     into.class_ids.update({name: as_id(key) for key, name in classes.items()})
     into.attribute_ids.update({name: as_id(key) for key, name in attributes.items()})
-    for file in with_suffix(files, ".csv", ".tsv"):
-        _read_file(file, classes, attributes, into)
+    tables = with_suffix(files, ".csv", ".tsv")
+    for file in tables:
+        header, rows = table(file)
+        if len(tables) == 1 or any(parse_row(header, columns_of(header), cells)[0]["runs"] for _, cells in rows):
+            _read_file(file, classes, attributes, into)
+        else:  # a list of test images, which are unlabelled and not empty
+            into.report(file, None, "no_annotations", "noted", "it lists images but no masks, so it is passed over")
 
 
 def parse_row(header: list[str], columns: dict[str, int], cells: list[str]) -> tuple[dict[str, str], list[str] | None]:

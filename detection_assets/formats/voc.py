@@ -11,7 +11,7 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.listing import Listing, folded, split_named, stem, with_suffix
 from detection_assets.datasets.photos import photo_key
 from detection_assets.datasets.text import UnreadableFile, read_bytes, read_text
-from detection_assets.formats.base import LabelSet, cannot_hold, copy_photos, folders_of, number, pixel_count
+from detection_assets.formats.base import LabelSet, cannot_hold, copy_photos, folders_of, numbers, pixel_count
 
 # In rising order of precedence: an image listed twice is kept out of the earlier split.
 _LISTS = ("trainval", "train", "val", "valid", "validation", "test")
@@ -41,6 +41,7 @@ def read(files: list[str], into: Annotations) -> None:
     splits: dict[str, str | None] = {}
     for file in sorted(with_suffix(files, ".txt"), key=lambda file: _LISTS.index(stem(file).lower())):
         splits |= {photo_key(name): split_named(stem(file)) for name in read_text(file).splitlines()}
+    stems = {folded(stem(file)) for file in with_suffix(files, ".xml")}
     for file in with_suffix(files, ".xml"):
         name = stem(file)
         split = splits.get(folded(name)) or into.listing.split_of_folder(file)
@@ -57,9 +58,8 @@ def read(files: list[str], into: Annotations) -> None:
         )
         # Files get renamed and `<filename>` does not, so it counts only where it agrees or nothing else does.
         written = (root.findtext("filename") or "").strip()
-        trusted = (
-            written and (stem(written) == name or not into.photos.find(name, file)) and into.photos.find(written, file)
-        )
+        free = photo_key(written) not in stems and not into.photos.find(name, file)
+        trusted = (stem(written) == name or free) and into.photos.find(written, file)
         image = into.image(written if trusted else name, file, size=size, split=split)
         if not all(size):
             into.report(file, None, "missing_size", "repaired", "<size> is missing or 0, so the image's own is used")
@@ -92,7 +92,7 @@ def _read_object(element: Element, image: int, file: str, position: int, into: A
         return
     corners = [box.findtext(corner) or "" for corner in _CORNERS]
     try:
-        xmin, ymin, xmax, ymax = map(number, corners)
+        xmin, ymin, xmax, ymax = numbers(corners)
     except ValueError:
         into.drop(
             image,

@@ -14,7 +14,7 @@ from detection_assets.datasets.images import IMAGE_SUFFIXES
 from detection_assets.datasets.listing import Listing, folded, split_named, stem, with_suffix
 from detection_assets.datasets.photos import photo_key, shared_ending
 from detection_assets.datasets.text import UnreadableFile, csv_rows, read_text
-from detection_assets.formats.base import LabelSet, cannot_hold, copy_photos, folders_of, names_by_id, number
+from detection_assets.formats.base import LabelSet, cannot_hold, copy_photos, folders_of, names_by_id, numbers
 from detection_assets.geometry.outlines import outline
 
 _NAME_LISTS = ("classes", "labels", "_darknet")
@@ -40,8 +40,7 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     labels = [file for file in texts if folded(stem(file)) in stems or _holds(file, _ROW)]
     mappings = [file for file in with_suffix(listing.files, ".csv") if _holds(file, _MAPPING_ROW)]
     configs = [file for file in with_suffix(listing.files, ".yaml", ".yml") if _holds(file, _NAMES_KEY)]
-    helpers = with_suffix(listing.files, ".names", ".labels")
-    helpers += [file for file in with_suffix(listing.files, ".txt") if not is_label_file(file)]
+    helpers = sorted(set(with_suffix(listing.files, ".names", ".labels", ".txt")) - set(texts))
     if chosen and chosen not in (*mappings, *configs, *helpers) and not chosen.lower().endswith(".data"):
         return []
 
@@ -81,6 +80,7 @@ def _labels_folder(path: str) -> str | None:
 def read(files: list[str], into: Annotations) -> None:
     names, splits = _class_names(files), _listed_splits(files, into)
     into.class_ids.update({name: int(key) for key, name in names.items()})
+    columns = 5 if "kpt_shape" in _config(files)[1] else None  # a pose row is a box, then its keypoints
     for reference, file, split in _label_files(files, into):
         found = into.photos.find(reference, file)
         split = splits.get(found[0] if found else "") or split
@@ -92,13 +92,13 @@ def read(files: list[str], into: Annotations) -> None:
             continue
         for line, row in enumerate(text.splitlines(), 1):
             if fields := split_row(row):
-                _read_row(fields, names, image, file, line, into)
+                _read_row(fields[:columns], names, image, file, line, into)
 
 
 def split_row(row: str) -> list[str]:
     """A row's fields. Commas separate them only where nothing else does, since they may be decimal commas."""
     fields = row.split()
-    if len(fields) == 5 and row.count(",") == row.count(";") == 0:
+    if len(fields) == 5 and "," not in row and ";" not in row and "#" not in row:
         return fields
     row = row.partition("#")[0].strip()
     return [field for field in re.split(r"[\s;]+|,\s+" if re.search(r"[\s;]", row) else ",", row) if field]
@@ -110,7 +110,7 @@ def corners(x: float, y: float, width: float, height: float) -> tuple[float, ...
 
 def _read_row(fields: list[str], names: dict[str, str], image: int, file: str, line: int, into: Annotations) -> None:
     try:
-        index, *values = map(number, fields)
+        index, *values = numbers(fields)
     except ValueError:
         into.drop(image, file, line, "bad_row", f"{' '.join(fields)[:60]!r} is not a row of numbers")
         return
@@ -175,9 +175,8 @@ def _config(files: list[str]) -> tuple[str, dict[str, object]]:
 def _class_names(files: list[str]) -> dict[str, str]:
     file, config = _config(files)
     names = config.get("names")
-    lists = [
-        file for file in files if file.lower().endswith((".names", ".labels")) or stem(file).lower() in _NAME_LISTS
-    ]
+    lists = with_suffix(files, ".names", ".labels")
+    lists += [file for file in with_suffix(files, ".txt") if stem(file).lower() in _NAME_LISTS]
     if names is None and lists:
         names = [name.strip() for name in read_text(lists[0]).splitlines() if name.strip()]
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else [])

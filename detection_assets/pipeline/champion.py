@@ -93,13 +93,12 @@ def _unjudged(data: DatasetStages, registry: Registry) -> list[_Challenger]:
 def _judgements(data: DatasetStages, registry: Registry, challengers: list[_Challenger]) -> list[Judgement]:
     if not (challengers and (champion := registry.champion())):
         return list(map(_first_judgement, challengers))
-    bundle, val = registry.bundle(champion), data.dataset().split("val")
-    unseen = val.images[~val.images.content_hash.isin(trained_on(bundle))]
+    bundle, dataset = registry.bundle(champion), data.dataset()
     earlier = sum(each.created_at > champion.created_at and not each.floors for each in registry.releases())
     judgements = []
     for challenger in challengers:
         model = challenger.stages.parent(challenger.export, "model").folder
-        images = val.of_images(unseen[~unseen.content_hash.isin(trained_on(model))])
+        images = dataset.unseen(trained_on(bundle), trained_on(model)).split("val")
         if (images.instances.is_crowd | images.instances.is_difficult).all():
             judgements.append(Judgement(False, 0, "no val image with objects is new to both it and the champion"))
             continue

@@ -104,17 +104,19 @@ class DatasetStages:
 
     def splits(self) -> Artifact:
         parent = self.current("masks")
-        used = self.settings.model_dump(mode="json", include={"group_by", "split_seed"})
+        used = self.settings.model_dump(mode="json", include={"group_by", "split_seed", "duplicates"})
         # Assignments made under other settings would cut through the new groups, so each has its own memory.
         memory = self.state(f"splits-{fingerprint(used)}.parquet")
-        pinned = read_split_file(self.settings.splits) if self.settings.splits else {}
+        pinned = read_split_file(self.settings.splits) if self.settings.splits else []
 
         def make(folder: Path) -> Facts:
             dataset = Dataset.read(parent.folder, parent.facts)
             paths = dict(zip(dataset.images.content_hash, dataset.images.path, strict=True))
             thumbnails, new = cached(self.cache("thumbnails.parquet"), paths, thumbnail)
             remembered = tables.read_table(memory) if memory.exists() else tables.ASSIGNMENTS.empty_table().to_pandas()
-            images, problems = assign_splits(dataset, thumbnails, remembered, pinned, self.settings)
+            images, problems = assign_splits(
+                dataset, thumbnails, remembered.itertuples(index=False), pinned, self.settings
+            )
             earlier = pq.ParquetFile(parent.folder / "problems.parquet").read()
             problems = pa.concat_tables([earlier, tables.from_rows(problems, tables.PROBLEMS)])
             tables.write_table(folder / "problems.parquet", problems)
@@ -129,7 +131,7 @@ class DatasetStages:
                 "set_aside": int(images.split.isna().sum()),
                 "masks": parent.version,
                 "images_decoded": new,
-                "census": audit.census(dataset),
+                "census": audit.census(dataset.of_images(images.dropna(subset="split"))),
                 "digests": _digests(replace(dataset, images=images)),
             }
 

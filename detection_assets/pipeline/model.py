@@ -128,8 +128,7 @@ class ModelStages:
         model = self.current("model")
 
         def make(folder: Path) -> Facts:
-            images = self.data.dataset().split(*JUDGED_SPLITS).images
-            images = images[~images.content_hash.isin(trained_on(model.folder))]
+            images = self.data.dataset().unseen(trained_on(model.folder)).split(*JUDGED_SPLITS).images
             if not (images.split == "val").any():
                 raise UserError(
                     f"{self.key} has trained on every image that is now in val. Materialise {self.key}/model again."
@@ -245,8 +244,8 @@ class ModelStages:
         if not (settings.warm_start and (champion := registry.champion())):
             return None
         bundle = registry.bundle(champion)
-        leaks = dataset.split(*JUDGED_SPLITS).images.content_hash.isin(trained_on(bundle)).any()
-        return bundle if ModelCard.read(bundle).settings == settings and not leaks else None
+        judged, unseen = (each.split(*JUDGED_SPLITS).images for each in (dataset, dataset.unseen(trained_on(bundle))))
+        return bundle if ModelCard.read(bundle).settings == settings and len(unseen) == len(judged) else None
 
 
 def trained_on(folder: Path) -> set[str]:

@@ -113,7 +113,7 @@ def _against_champion(
     if not rivals:
         return "", None, ["There is no earlier champion to compare it with."]
     bundle = registry.bundle(rivals[-1])
-    shared = dataset.of_images(val.images[~val.images.content_hash.isin(trained_on(bundle))])
+    shared = dataset.of_images(val.images[val.images.image_id.isin(dataset.unseen(trained_on(bundle)).images.image_id)])
     if shared.instances.empty:
         return "", None, ["The champion has trained on today's val images, so the two cannot be compared."]
     theirs = stages.predictor(bundle).predict_listed(shared.images, min_score=0)

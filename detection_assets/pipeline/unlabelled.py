@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.images import inspect_image
+from detection_assets.datasets.photos import photo_key
 from detection_assets.errors import UserError
 from detection_assets.evaluation.thresholds import above
+from detection_assets.formats import rle_csv
 from detection_assets.formats.submission import write_submission
 from detection_assets.inference.predictor import Predictor
 from detection_assets.pipeline.champion import served
@@ -22,7 +24,8 @@ from detection_assets.store.fingerprints import file_hash
 
 def submission(stages: ModelStages) -> tuple[Artifact, Path]:
     data, metrics = stages.data, stages.current("metrics")
-    model, images, sample = stages.parent(metrics, "model"), data.unlabelled(), _sample(data)
+    model, images = stages.parent(metrics, "model"), data.unlabelled()
+    sample = _sample(data, images)
 
     def make(folder: Path) -> Facts:
         predictor, sized = stages.predictor(model.folder), _inspected(data, images)
@@ -101,8 +104,14 @@ def _inspected(data: DatasetStages, images: pd.DataFrame) -> pd.DataFrame:
     return images.join(pd.DataFrame([found[content] for content in images.content_hash]))
 
 
-def _sample(data: DatasetStages) -> Path | None:
-    """The competition's sample submission, in the unlabelled folder or beside it or the labels."""
+def _sample(data: DatasetStages, images: pd.DataFrame) -> Path | None:
+    """The sample submission for these images, in their folder or beside it or the labels. A stage may have its own."""
     assert data.settings.unlabelled
     folders = [data.settings.unlabelled, data.settings.unlabelled.parent, Path(data.current("files").facts["root"])]
-    return next((file for folder in folders for file in sorted(folder.glob("*sample_submission*.csv"))), None)
+    stems = set(map(photo_key, images.path))
+    for file in (file for folder in folders for file in sorted(folder.glob("*sample_submission*.csv"))):
+        header, rows = rle_csv.table(str(file))
+        names = (rle_csv.parse_row(header, rle_csv.columns_of(header), cells)[0]["image"] for _, cells in rows)
+        if not stems.isdisjoint(map(photo_key, names)):
+            return file
+    return None

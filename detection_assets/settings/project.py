@@ -77,6 +77,7 @@ class DatasetSettings(Settings):
     group_by: re.Pattern[str] | None = None
     splits: Location | None = None
     split_seed: int = 0
+    duplicates: Literal["re_encoded", "identical"] = "re_encoded"
     max_dropped: float = Field(0.05, ge=0, le=1)
     iou_thresholds: list[Annotated[float, Field(gt=0, le=1)]] = Field(list(COCO_IOUS), min_length=1)
     precision_target: float | None = Field(None, gt=0, le=1)

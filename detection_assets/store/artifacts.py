@@ -76,7 +76,9 @@ class Store:
                 discard(abandoned)
             attempts = sorted(home.glob(f"{name}*"))
             reused = bool(attempts) and not force
-            folder = attempts[-1] if reused else home / (f"{name}-{len(attempts):04}" if attempts else name)
+            folder = attempts[-1] if attempts else home / name
+            if attempts and force:
+                folder = home / f"{name}-{int(folder.name.partition('-')[2] or 0) + 1:04}"
             if not reused:
                 with publishing(folder) as draft:
                     draft.mkdir()

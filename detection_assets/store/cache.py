@@ -19,13 +19,21 @@ Result = TypeVar("Result")
 
 # A file changed this recently could change again within one tick of its file system's clock.
 _SETTLED_NANOSECONDS = 2_000_000_000
+_QUICK_SECONDS = 0.0003
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` on every core, for work that releases the GIL, as decoding and hashing do."""
-    pieces = [items[start : start + 8] for start in range(0, len(items), 8)]
+    """`map` on every core, for work that releases the GIL, as decoding and hashing do.
+
+    It stays in this thread for as long as the items are so quick that trading the GIL would double their cost.
+    """
+    results: list[Result] = []
+    started = time.perf_counter()
+    while len(results) < len(items) and time.perf_counter() - started < 0.02 + _QUICK_SECONDS * len(results):
+        results.append(work(items[len(results)]))
+    pieces = [items[start : start + 4] for start in range(len(results), len(items), 4)]
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return [result for done in pool.map(lambda piece: list(map(work, piece)), pieces) for result in done]
+        return results + [result for done in pool.map(lambda piece: list(map(work, piece)), pieces) for result in done]
 
 
 def cached(cache: Path, paths: Mapping[str, str], work: Callable[[str], Any]) -> tuple[dict[str, Any], int]:

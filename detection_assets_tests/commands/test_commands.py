@@ -102,3 +102,11 @@ def test_no_predictions_still_give_a_report(tmp_path, labels):
     run = command("score", labels, write(tmp_path / "none.json", "[]"), "--report", "r.html", "--against", "none.json")
     assert "+0.0000" in run.stdout
     assert "<strong>0.000</strong>" in (tmp_path / "r.html").read_text()
+
+
+def test_score_asks_which_split_was_predicted(tmp_path, labels):
+    voc_image(labels, "b")
+    write(labels / "ImageSets/Main/val.txt", "a"), write(labels / "ImageSets/Main/train.txt", "b")
+    found = write(tmp_path / "found/a.txt", "cat .125 .125 .25 .25 .9").parent
+    assert "no prediction in the labels' train split. Choose one with `--split`" in failure("score", labels, found)
+    assert score(labels, found, "--split", "val") == 1

@@ -82,3 +82,12 @@ def test_warnings(data, tmp_path):
     found = failures(write_project(tmp_path, path="data", models={"m": {"image_size": 320}}), blocking=False)
     assert set(found) == {"no_duplicates", "class_names", "classes_in_splits", "object_sizes"}
     assert found["object_sizes"].offenders == [{"model": "m", "image_size": 320, "too_small": "19%"}]
+
+
+def test_a_split_list_that_is_cut_short_is_shrinkage(data):
+    names = [f"i{number:02}" for number in range(40)]
+    write(data.settings.path / "ImageSets/Main/test.txt", "\n".join(names[30:]))
+    listed = write(data.settings.path / "ImageSets/Main/train.txt", "\n".join(names[:30]))
+    assert not failures(data)
+    write(listed, "\n".join(names[:10]))
+    assert "images fell from 40 to 20" in failures(data)["not_shrunk"].summary

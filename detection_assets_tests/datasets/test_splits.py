@@ -1,9 +1,10 @@
+import json
 import shutil
 
 import pytest
 from PIL import Image
 
-from detection_assets.datasets.duplicates import similar_pairs, thumbnail
+from detection_assets.datasets.duplicates import same_in_detail, similar_pairs, thumbnail
 from detection_assets.errors import UserError
 from detection_assets_tests.support import command, picture, run_data, voc_image, voc_object, write, write_project
 
@@ -108,7 +109,9 @@ def test_real_photos_match_their_re_encodings_and_nothing_else(real_data, tmp_pa
     paths = sorted((real_data / folder).iterdir())[:100]
     for number, path in enumerate(paths):
         Image.open(path).convert("RGB").save(tmp_path / f"{number}.jpg", quality=75)
-    same, _ = similar_pairs([thumbnail(str(path)) for path in [*paths, *(tmp_path / f"{n}.jpg" for n in range(100))]])
+    both = list(map(str, [*paths, *(tmp_path / f"{number}.jpg" for number in range(100))]))
+    same, _ = similar_pairs(list(map(thumbnail, both)))
+    assert all(same_in_detail(both, same))
     assert sorted(same) == [(number, number + 100) for number in range(100)]
 
 
@@ -126,3 +129,36 @@ def test_one_file_named_by_two_splits_stays_in_the_later(tmp_path):
     write(tmp_path / "data/train.csv", "id,rle_mask\na,1 1\nb,1 1")
     write(tmp_path / "data/val.csv", "id,rle_mask\nb,1 1\nc,1 1")
     assert splits_of(tmp_path).to_dict() == {"a": "train", "b": "set aside", "val/b": "val", "c": "val"}
+
+
+def test_a_fixed_cameras_frames_are_not_one_picture(tmp_path):
+    for number in range(7):
+        voc_image(tmp_path / "data", f"f{number}", size=(1280, 720), seed=0)
+        frame = Image.open(path := tmp_path / f"data/JPEGImages/f{number}.png")
+        frame.paste(0, (100 * number, 300, 100 * number + 10, 310))
+        frame.save(path, compress_level=1)
+    assert splits_of(tmp_path).value_counts().to_dict() == {"train": 5, "val": 1, "test": 1}
+
+
+def test_a_split_file_follows_content_when_ids_are_renumbered(tmp_path):
+    def by_photo(first_id):
+        rows = [
+            {"id": first_id + number, "file_name": picture(tmp_path / f"data/{number}.jpg").name}
+            for number in range(10)
+        ]
+        objects = [{"image_id": row["id"], "category_id": 1, "bbox": [1, 1, 5, 5]} for row in rows]
+        write(tmp_path / "data/l.json", json.dumps({"images": rows, "annotations": objects, "categories": [{"id": 1}]}))
+        return splits_of(tmp_path, **{"splits": "s.csv"} if first_id else {}).tolist()
+
+    before = by_photo(0)
+    command("splits", "d", "s.csv")
+    assert by_photo(1) == before
+
+
+def test_a_copy_of_a_trained_picture_counts_as_seen(tmp_path):
+    grow(tmp_path, range(4))
+    Image.open(tmp_path / "data/JPEGImages/i000.png").save(tmp_path / "data/JPEGImages/i003.png", compress_level=0)
+    give(tmp_path, train=["i000"], val=["i001"], test=["i002", "i003"])
+    run_data(data := write_project(tmp_path, path="data"))
+    dataset = data.dataset()
+    assert dataset.unseen(dataset.images.content_hash[:1]).images.image_id.tolist() == ["i001", "i002"]

@@ -113,3 +113,19 @@ def test_a_junk_annotation_costs_only_itself(tmp_path, fields):
     dataset, problems = read(tmp_path)
     assert boxes(dataset)[0] == [1, 1, 5, 5]
     assert len(dataset.instances) == 2 or len(problems)
+
+
+@pytest.mark.parametrize("present", ["v1", "v2"])
+def test_a_missing_photos_labels_never_land_on_its_namesake(tmp_path, present):
+    images = [{"id": key, "file_name": f"v{key}/a.jpg"} for key in (1, 2)]
+    objects = [{"image_id": key, "bbox": [key, 0, 1, 1]} for key in (1, 2)]
+    write_coco(tmp_path, objects, photo=f"{present}/a.jpg", images=images)
+    dataset, problems = read(tmp_path)
+    assert dataset.instances.x1.tolist() == [int(present[1])]
+    assert problems.kind.tolist() == ["missing_image"]
+
+
+def test_roboflows_parent_category_is_no_class(tmp_path):
+    categories = [{"id": 0, "name": "cat", "supercategory": "none"}, {"id": 7, "name": "cat", "supercategory": "cat"}]
+    write_coco(tmp_path, [{"bbox": [1, 1, 4, 4]}], categories=categories)
+    assert read(tmp_path)[0].class_ids == {"cat": 7}

@@ -146,3 +146,12 @@ def test_a_path_out_of_the_dataset_is_never_opened(tmp_path):
 def test_other_encodings_get_a_message(tmp_path):
     with pytest.raises(UserError, match=r"labels\.csv cannot be read: it is not UTF-8"):
         read_csv(tmp_path, "ImageId,EncodedPixels\na,1 1".encode("utf-16"))
+
+
+def test_a_test_list_without_masks_is_unlabelled(tmp_path):
+    for split, runs in (("train", "1 1"), ("test", "")):
+        picture(tmp_path / split / f"{split[:2]}.jpg")
+        write(tmp_path / f"{split}.csv", f"id,rle_mask\n{split[:2]},{runs}")
+    dataset, problems = read(tmp_path)
+    assert dataset.images.image_id.tolist() == ["tr"]
+    assert "unlabelled_folder" in set(problems.kind)

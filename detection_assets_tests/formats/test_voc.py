@@ -109,3 +109,17 @@ def test_split_folders_with_equal_stems(tmp_path):
     images = read(tmp_path / "d")[0].images
     assert images[["image_id", "split"]].to_numpy().tolist() == [["train/0", "train"], ["valid/0", "val"]]
     assert images.path[1].endswith("valid/0.jpg")
+
+
+def test_a_stale_filename_takes_no_other_files_photo(tmp_path):
+    voc_image(tmp_path, "a", head="<filename>b.png</filename>")
+    voc_image(tmp_path, "b", voc_object("dog"))
+    (tmp_path / "JPEGImages/a.png").unlink()
+    assert read(tmp_path)[0].instances.class_name.tolist() == ["dog"]
+
+
+def test_the_annotations_folder_alone_still_has_its_splits(tmp_path):
+    for split in ("test", "train"):
+        voc_image(tmp_path, split[:2])
+        write(tmp_path / f"ImageSets/Main/{split}.txt", split[:2])
+    assert read(tmp_path / "Annotations")[0].images.split.tolist() == ["test", "train"]

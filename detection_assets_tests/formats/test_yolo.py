@@ -119,3 +119,24 @@ def test_any_rows_give_boxes_inside_the_image(tmp_path, rows):
     found = boxes(read(tmp_path)[0])
     assert found[0] == BOX
     assert all(0 <= x1 < x2 <= 40 and 0 <= y1 < y2 <= 20 for x1, y1, x2, y2 in found)
+
+
+@pytest.mark.parametrize(("missing", "present"), [("train", "val"), ("val", "train")])
+def test_a_label_without_its_photo_takes_none_from_another_split(tmp_path, missing, present):
+    yolo_image(tmp_path, split=present)
+    write(tmp_path / missing / "labels/a.txt", "0 .1 .1 .1 .1")
+    dataset, problems = read(tmp_path)
+    assert (boxes(dataset), problems.kind.tolist()) == ([BOX], ["missing_image"])
+
+
+def test_pose_rows_and_names_beside_the_labels_folder(tmp_path):
+    write(tmp_path / "data.yaml", "names: [cat, dog]\nkpt_shape: [2, 2]")
+    yolo_image(tmp_path, f"{ROW} .1 .1 .9 .9")
+    dataset, _ = read(tmp_path / "labels")
+    assert (boxes(dataset), dataset.instances.class_name[0], dataset.has_masks) == ([BOX], "dog", False)
+
+
+def test_a_mapping_named_labels_is_no_list_of_names(tmp_path):
+    yolo_image(tmp_path)
+    write(tmp_path / "labels.csv", "img,label\na.jpg,a.txt")
+    assert read(tmp_path)[0].classes == ["1"]

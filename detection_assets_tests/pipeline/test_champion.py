@@ -77,6 +77,7 @@ def test_a_warm_start_needs_the_same_settings_and_no_leak(tmp_path, shapes):
 
 def test_unlabelled_images_get_a_submission_and_fresh_suggestions(project, tmp_path):
     demo.generate(tmp_path / "new", count=3, seed=1)
+    write(tmp_path / "new/stage1_sample_submission.csv", "id,predicted\nof_another_stage,\n")
     data = project(unlabelled="new/train")
     rows = pd.read_csv(unlabelled.submission(ModelStages(data, "grid"))[1])
     assert list(rows.columns) == ["ImageId", "EncodedPixels", "ClassId", "AttributesIds"]

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
 
@@ -81,3 +82,10 @@ def test_the_catalog_is_replaced_under_an_open_reader_and_a_stale_log(tmp_path):
         assert catalog.execute("SELECT dataset, image_id, width, split FROM images").fetchall() == [
             ("d", "a", 40, None)
         ]
+
+
+def test_forcing_goes_on_after_earlier_attempts_are_pruned(tmp_path):
+    store = Store(tmp_path / "s")
+    attempts = [store.build("d/x", 1, lambda folder: {}, force=True) for _ in range(3)]
+    shutil.rmtree(attempts[0].folder)
+    assert store.build("d/x", 1, lambda folder: {}, force=True).version == f"{attempts[0].version}-0003"
