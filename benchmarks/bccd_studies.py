@@ -67,7 +67,7 @@ def warm_start(folder, bccd, model):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--image-size", type=int, default=256)
     model = vars(parser.parse_args())
     for study in (suspects, warm_start):

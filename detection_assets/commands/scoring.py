@@ -56,7 +56,10 @@ class Reading:
     def trial(self, dataset: Dataset, path: Path) -> Trial:
         found = read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
         images = dataset.images
-        given, predicted = set(images.split.dropna()), set(images.split[images.image_id.isin(found.image_id)].dropna())
+        given, predicted = (
+            set(images.split.dropna()),
+            set(images.split[images.image_id.isin(found.image_id.unique())].dropna()),
+        )
         if self.split and self.split not in given:
             raise UserError(f"The labels give no {self.split} split; they give {', '.join(sorted(given)) or 'none'}.")
         if not self.split and predicted and predicted != given:

@@ -142,7 +142,7 @@ class Annotations:
         labelled = len(self._images)
         background = missing_labels == "background" or (self.lists_only_positives and not missing_labels)
         unlabelled = self._account_for_other_photos(background)
-        given = {image[_SPLIT] for image in self._images}
+        given = {image[_SPLIT] for image in self._images if image[_PATH]}
         for image in self._images:
             if len(given) == 1 or given == {"train", None}:  # Kaggle's lone `train.csv` is all the labels
                 image[_SPLIT] = None

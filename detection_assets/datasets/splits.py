@@ -101,7 +101,9 @@ def assign_splits(
                 message = f"it is in {own}, but is the same picture or group as {ids[keeper]} in {home}"
                 problems.append(Problem(paths[row], None, "split_leak", "repaired", f"{message}, so it is set aside"))
 
-    names = dataset.instances.groupby("image_id").class_name.unique().to_dict()
+    names = defaultdict(set)
+    for image_id, name in zip(dataset.instances.image_id.tolist(), dataset.instances.class_name.tolist(), strict=True):
+        names[image_id].add(name)
     classes = [list(names.get(image_id, [""])) for image_id in ids]  # "" stratifies images without objects
     undecided.sort(key=lambda group: hashlib.sha256(f"{settings.split_seed} {hashes[group[0]]}".encode()).digest())
     _stratify(undecided, splits, classes, shares)

@@ -156,7 +156,7 @@ def _label_files(files: list[str], into: Annotations) -> Iterator[tuple[str, str
             if photo and label and (found := by_name.get(photo_key(label[0][:-4]))):
                 yield photo[0], found, split_named(stem(mapping))
             elif photo:
-                image = into.image(photo[0], mapping, line)
+                image = into.image(photo[0], mapping, line, split=split_named(stem(mapping)))
                 into.set_aside(image, "missing_labels", f"the label file of {photo[0]} was not found")
 
 

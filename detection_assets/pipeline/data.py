@@ -111,7 +111,7 @@ class DatasetStages:
 
         def make(folder: Path) -> Facts:
             dataset = Dataset.read(parent.folder, parent.facts)
-            paths = dict(zip(dataset.images.content_hash, dataset.images.path, strict=True))
+            paths = dict(zip(dataset.images.content_hash.tolist(), dataset.images.path.tolist(), strict=True))
             thumbnails, new = cached(self.cache("thumbnails.parquet"), paths, thumbnail)
             remembered = tables.read_table(memory) if memory.exists() else tables.ASSIGNMENTS.empty_table().to_pandas()
             images, problems = assign_splits(

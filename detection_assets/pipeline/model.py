@@ -207,7 +207,7 @@ class ModelStages:
             if obstacle := write_onnx(detector, folder / ONNX_FILE):
                 return {"model": model.version, "served_by": "PyTorch", "verified": True, "obstacle": obstacle}
             val = dataset.split("val")
-            images = val.images[val.images.image_id.isin(val.instances.image_id)]
+            images = val.images[val.images.image_id.isin(val.instances.image_id.unique())]
             val = val.of_images(images.sort_values("content_hash")[:_PARITY_IMAGES])
             found = [
                 Predictor(folder, engine=engine, device="cpu").predict_listed(val.images, min_score=0)

@@ -32,7 +32,7 @@ def prune(data: DatasetStages) -> int:
             removed += _remove(sorted(spare, key=lambda folder: folder.stat().st_mtime_ns)[:-SPARE_VERSIONS])
 
     sizes = {str(artifact.facts["image_size"]) for artifact in current if "image_size" in artifact.facts}
-    live = data.current("splits").table("images", ["content_hash"]).content_hash
+    live = set(data.current("splits").table("images", ["content_hash"]).content_hash.tolist())
     for shards in _folders(data.cache("shards")):
         with FileLock(shards / ".lock"):
             # The live images of a mostly dead shard are packed again when they are next needed.
@@ -41,7 +41,7 @@ def prune(data: DatasetStages) -> int:
                     shard
                     for shard in _folders(shards)
                     if shards.name not in sizes
-                    or read_table(shard / "index.parquet").content_hash.isin(live).mean() < 0.5
+                    or read_table(shard / "index.parquet").content_hash.map(live.__contains__).mean() < 0.5
                 ]
             )
     # Killed runs leave drafts. Another dataset's run may be writing the catalog, so only old ones go.

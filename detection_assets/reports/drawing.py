@@ -94,7 +94,7 @@ def drawn(path: str, size: tuple[int, int], objects: pd.DataFrame, classes: Sequ
 
 def preview(images: pd.DataFrame, objects: pd.DataFrame, classes: Sequence[str]) -> bytes:
     """A strip of up to three images with their objects, as a JPEG small enough for Dagster's event log."""
-    chosen = images[images.image_id.isin(objects.image_id)][:3] if len(objects) else images[:3]
+    chosen = images[images.image_id.isin(objects.image_id.unique())][:3] if len(objects) else images[:3]
     strip = Image.new("RGB", (max(1, len(chosen)) * 388, 384), "white")
     bottom = 1
     for position, image in enumerate(chosen.itertuples()):

@@ -47,7 +47,7 @@ def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
         if job.parent:
             inherit(detector, job.parent)
         # Images with objects come first, so that a sample of a mostly empty split still has an AP.
-        images = job.val.images.assign(empty=~job.val.images.image_id.isin(job.val.instances.image_id))
+        images = job.val.images.assign(empty=~job.val.images.image_id.isin(job.val.instances.image_id.unique()))
         val = job.val.of_images(images.sort_values(["empty", "content_hash"])[:_VALIDATION_IMAGES])
         pictures = packed_pictures(val, card.image_size, job.shards)
 
