@@ -1,6 +1,7 @@
 """The `detection-assets` command. Each imports its work when called, so that `--help` is instant."""
 
 import gc
+import io
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -146,6 +147,8 @@ def rollback(dataset: Dataset) -> None:
 
 def main() -> None:
     gc.set_threshold(1_000_000)  # label files make millions of objects, and none of them is garbage
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name must not crash a terminal that lacks its letters
     try:
         app()
     except UserError as error:
