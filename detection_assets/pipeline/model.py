@@ -102,11 +102,20 @@ class ModelStages:
             if parent:
                 say(f"Starting from the champion, {parent.name}")
             train, shards = dataset.split("train"), self._shards(card)
+            own_images, inherited = set(train.images.content_hash), trained_on(parent) if parent else set()
             checkpoint = checkpoints / f"{fingerprint(inputs, parent and parent.name)}.safetensors"
-            job = Fitting(Pack(card, targets.folder, train, shards), dataset.split("val"), shards, parent, checkpoint)
+            job = Fitting(
+                Pack(card, targets.folder, train, shards),
+                dataset.split("val"),
+                shards,
+                parent,
+                checkpoint,
+                len(own_images - inherited) / len(own_images),
+            )
             facts = fit(job, folder, Progress(say, live_epochs))
-            seen = set(train.images.content_hash) | (trained_on(parent) if parent else set())
-            tables.write_table(folder / "trained_on.parquet", pd.DataFrame({"content_hash": sorted(seen)}))
+            tables.write_table(
+                folder / "trained_on.parquet", pd.DataFrame({"content_hash": sorted(own_images | inherited)})
+            )
             own, given = self.settings.model_dump(mode="json"), chosen.model_dump(mode="json")
             return facts | {
                 "targets": targets.version,

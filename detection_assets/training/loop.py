@@ -50,17 +50,19 @@ def train(
     *,
     checkpoint: Path | None = None,
     spent: float = 0.0,
+    effort: float = 1.0,
 ) -> Trained:
     """Train for the card's budget, of which `spent` seconds went on setting up.
 
     An existing `checkpoint` is resumed. `validate` gives a detector's AP, by which the best epoch is kept.
+    `effort` scales the budget and the learning rate.
     """
     keep_freed_memory()
     called, settings = time.monotonic(), detector.card.settings
-    stepper, checkpoints = Stepper(detector, hardware), Checkpoints(checkpoint)
+    stepper, checkpoints = Stepper(detector, hardware, effort), Checkpoints(checkpoint)
     feed = Feed(pack, batch_size_for(settings, len(pack)), hardware.device, fixed_shapes=stepper.replays)
     epochs = epochs_for(settings, len(pack))
-    steps = epochs * feed.steps_an_epoch if epochs else None
+    steps = max(1, round(epochs * effort)) * feed.steps_an_epoch if epochs else None
     state, best = checkpoints.restore(stepper)
     if state.step:
         progress.say(f"Resuming after {len(state.epochs)} epochs, from {checkpoint}")
@@ -70,7 +72,7 @@ def train(
     def share_done() -> float:
         if steps:
             return state.step / steps
-        usable = 60 * (settings.minutes or 0) - state.last_validation_seconds - setting_up
+        usable = 60 * (settings.minutes or 0) * effort - state.last_validation_seconds - setting_up
         return min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1
 
     losses: list[Tensor] = []

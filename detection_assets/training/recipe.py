@@ -32,6 +32,7 @@ class Fitting:
     shards: Path
     parent: Path | None = None  # a model's folder, to start from
     checkpoint: Path | None = None
+    new_share: float = 1.0  # of the training images, that the parent has not seen
 
 
 def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
@@ -46,6 +47,7 @@ def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
         detector = KINDS[card.settings.kind](card, pretrained=card.settings.pretrained and not job.parent)
         if job.parent:
             inherit(detector, job.parent)
+        effort = warm_effort(ModelCard.read(job.parent), card, job.new_share) if job.parent else 1.0
         # Images with objects come first, so that a sample of a mostly empty split still has an AP.
         images = job.val.images.assign(empty=~job.val.images.image_id.isin(job.val.instances.image_id.unique()))
         val = job.val.of_images(images.sort_values(["empty", "content_hash"])[:_VALIDATION_IMAGES])
@@ -63,6 +65,7 @@ def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
             progress,
             checkpoint=job.checkpoint,
             spent=time.monotonic() - started,
+            effort=effort,
         )
         if card.attributes:
             matches = match(Trial(val, detect(card, torch_engine(trained.detector, hardware), pictures)), ious=[0.5])
@@ -85,6 +88,15 @@ def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
         "parameters": sum(parameter.numel() for parameter in detector.parameters()),
         "hardware": description,
     }
+
+
+def warm_effort(parent: ModelCard, card: ModelCard, new_share: float) -> float:
+    """The share of the budget and learning rate that a warm start gets: more, the more there is to learn.
+
+    At the full rate, it first forgets: on BCCD, val AP fell to 0.36 and took most of the budget to recover.
+    """
+    outputs = [(set(each.classes), set(each.attributes), each.masks, each.image_size) for each in (parent, card)]
+    return min(max(1.8 * new_share, 0.3), 1.0) if outputs[0] == outputs[1] else 1.0
 
 
 def inherit(detector: Detector, parent: Path) -> None:

@@ -24,12 +24,12 @@ _EAGER_STEPS = 3  # before a graph is recorded, so that cuDNN and the optimisers
 
 
 class Stepper:
-    def __init__(self, detector: Detector, hardware: Hardware) -> None:
+    def __init__(self, detector: Detector, hardware: Hardware, effort: float = 1.0) -> None:
         self.detector, self.hardware = place(detector, hardware.device).train(), hardware
         self.averaged = copy.deepcopy(detector).eval().requires_grad_(False)
         self.pieces = 1  # how many parts a batch is cut into, to fit in memory
         self.replays = hardware.device.type == "cuda" and detector.fixed_shapes
-        self._peak_rate = detector.card.settings.learning_rate
+        self._peak_rate = detector.card.settings.learning_rate * effort
         # Tensors, so that a recorded graph reads their new values.
         self._mosaic_share, self._average_rate = (torch.zeros((), device=hardware.device) for _ in range(2))
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]

@@ -21,7 +21,7 @@ from detection_assets.training.checkpoints import Checkpoints
 from detection_assets.training.muon import orthogonalise
 from detection_assets.training.pack import Pack, write_pack
 from detection_assets.training.progress import Progress
-from detection_assets.training.recipe import Fitting, fit, inherit
+from detection_assets.training.recipe import Fitting, fit, inherit, warm_effort
 from detection_assets_tests.models.builders import card
 from detection_assets_tests.support import TINY, read, run_data, write_project
 
@@ -159,3 +159,10 @@ def test_yolo_v1_overfits_eight_images(real_data, tmp_path):
     fit(Fitting(Pack(own, tmp_path, eight, tmp_path / "shards"), eight, tmp_path / "shards"), tmp_path, Progress())
     trial = Trial(eight, Predictor(tmp_path).predict_listed(eight.images))
     assert coco.precisions(coco.evaluate(trial))[0, ..., 0].mean() >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("classes", "new_share", "effort"), [("ba", 0, 0.3), ("ab", 0.25, 0.45), ("ab", 0.9, 1), ("abc", 0, 1)]
+)
+def test_a_warm_start_works_harder_when_more_is_new(classes, new_share, effort):
+    assert warm_effort(card(), card(classes=list(classes)), new_share) == pytest.approx(effort)
