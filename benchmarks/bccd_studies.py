@@ -62,7 +62,8 @@ def warm_start(folder, bccd, model):
         f"{warm.val_ap.round(3).tolist()}"
     )
     reached = warm.seconds.cumsum()[warm.val_ap >= cold.val_ap.max()]
-    print(f"the warm start reaches it after {reached.min() / cold.seconds.sum():.0%} of that time")
+    share = (reached.min() if len(reached) else warm.seconds.sum()) / cold.seconds.sum()
+    print(f"the warm start {'reaches it' if len(reached) else 'ends short of it'} after {share:.0%} of that time")
 
 
 if __name__ == "__main__":

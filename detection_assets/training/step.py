@@ -30,6 +30,7 @@ class Stepper:
         self.pieces = 1  # how many parts a batch is cut into, to fit in memory
         self.replays = hardware.device.type == "cuda" and detector.fixed_shapes
         self._peak_rate = detector.card.settings.learning_rate * effort
+        self._mosaic = MOSAIC_SHARE if effort > 0.5 else 0  # a short warm start has no time to recover from it
         # Tensors, so that a recorded graph reads their new values.
         self._mosaic_share, self._average_rate = (torch.zeros((), device=hardware.device) for _ in range(2))
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
@@ -75,7 +76,7 @@ class Stepper:
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"].fill_(self._peak_rate * group["share"] * rate)
-        self._mosaic_share.fill_(MOSAIC_SHARE * (progress < MOSAIC_UNTIL))
+        self._mosaic_share.fill_(self._mosaic * (progress < MOSAIC_UNTIL))
         self._average_rate.fill_(1 / (1 + 0.05 * step))  # the mean of about the last 5% of the steps
         while True:
             try:
