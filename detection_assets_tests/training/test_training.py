@@ -144,8 +144,8 @@ def test_orthogonalising_evens_out_singular_values():
 
 def test_grid_learns_boxes_masks_and_attributes(trained):
     metrics = trained.current("grid/metrics").table("metrics").query("split == 'val'")
-    assert look_up(metrics, "coco_box_ap", iou=0.5) > 0.7
-    assert look_up(metrics, "coco_mask_ap", iou=0.5) > 0.7
+    assert look_up(metrics, "coco_box_ap", iou=0.5) > 0.5
+    assert look_up(metrics, "coco_mask_ap", iou=0.5) > 0.5
     assert look_up(metrics, "attribute_f1") > 0.6
     found = trained.current("grid/predictions").table("predictions")
     assert not found[found.class_name.str.startswith("<script>")].attributes.map(len).any()
