@@ -9,7 +9,7 @@ import pandas as pd
 
 from detection_assets.commands.output import print_json, print_table, records
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.text import read_text
+from detection_assets.datasets.text import read_lines
 from detection_assets.errors import UserError
 from detection_assets.evaluation.bootstrap import compare
 from detection_assets.evaluation.matching import match
@@ -47,7 +47,7 @@ class Reading:
         if example:
             print(f"Warning: {len(dropped)} labels or images are left out, such as{example}", file=sys.stderr)
         if self.names:
-            names = [name.strip() for name in read_text(str(self.names)).splitlines() if name.strip()]
+            names = read_lines(str(self.names))
             dataset = replace(
                 dataset, class_ids=dict.fromkeys(dataset.classes) | {name: index for index, name in enumerate(names)}
             )

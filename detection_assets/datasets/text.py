@@ -37,6 +37,11 @@ def read_text(path: str, limit: int = MAX_IMAGE_LABEL_BYTES) -> str:
         raise UnreadableFile(path, _NOT_UTF8) from None
 
 
+def read_lines(path: str) -> list[str]:
+    """The lines that are not blank, stripped."""
+    return list(filter(None, map(str.strip, read_text(path).splitlines())))
+
+
 def read_json(path: str) -> Any:
     try:
         return from_json(read_text(path, MAX_JSON_BYTES))

@@ -13,7 +13,7 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import IMAGE_SUFFIXES
 from detection_assets.datasets.listing import Listing, folded, split_named, stem, with_suffix
 from detection_assets.datasets.photos import photo_key, shared_ending
-from detection_assets.datasets.text import UnreadableFile, csv_rows, read_text
+from detection_assets.datasets.text import UnreadableFile, csv_rows, read_lines, read_text
 from detection_assets.formats.base import LabelSet, cannot_hold, copy_photos, folders_of, names_by_id, numbers
 from detection_assets.geometry.outlines import outline
 
@@ -178,7 +178,7 @@ def _class_names(files: list[str]) -> dict[str, str]:
     lists = with_suffix(files, ".names", ".labels")
     lists += [file for file in with_suffix(files, ".txt") if stem(file).lower() in _NAME_LISTS]
     if names is None and lists:
-        names = [name.strip() for name in read_text(lists[0]).splitlines() if name.strip()]
+        names = read_lines(lists[0])
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else [])
     if not all(str(key).isdecimal() and not isinstance(name, list | dict) for key, name in pairs):
         raise UnreadableFile(file, "its `names` must map whole numbers to names")
@@ -202,7 +202,7 @@ def _listed_splits(files: list[str], into: Annotations) -> dict[str, str]:
             splits[photo] = claims[0]
     lists = [file for file in with_suffix(files, ".txt") if stem(file).lower() in _IMAGE_LISTS]
     for file in sorted(lists, key=lambda file: _IMAGE_LISTS.index(stem(file).lower())):
-        for reference in filter(None, map(str.strip, read_text(file).splitlines())):
+        for reference in read_lines(file):
             splits |= dict.fromkeys(into.photos.find(reference, file), str(split_named(stem(file))))
     return splits
 

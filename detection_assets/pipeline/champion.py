@@ -61,13 +61,10 @@ def crown(data: DatasetStages) -> list[Release]:
             default=None,
         )
         for row, (challenger, judgement) in enumerate(zip(fit, judgements, strict=True)):
-            outdone = (
-                judgement.better
-                and row != winner
-                and winner is not None
-                and f"{fit[winner].stages.name} did better still; "
-            )
-            decisions.append(challenger.release(row == winner, (outdone or "") + judgement.reason))
+            reason = judgement.reason
+            if judgement.better and winner is not None and row != winner:
+                reason = f"{fit[winner].stages.name} did better still; {reason}"
+            decisions.append(challenger.release(row == winner, reason))
             if row == winner:
                 registry.keep(decisions[-1], challenger.export.folder)
         if decisions:
