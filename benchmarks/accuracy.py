@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import re
 import tempfile
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -17,8 +19,8 @@ from detection_assets.formats.catalogue import write_dataset
 from detection_assets.formats.results import coco_results
 from detection_assets.pipeline.model import ModelStages
 
-# Input size, and what is scored.
-DATASETS = {"bccd": (320, "box"), "aquarium": (416, "box"), "nuclei": (256, "mask")}
+# Input size, what is scored, and the peer's backbone: from scratch it learns next to nothing on aquarium.
+DATASETS = {"bccd": (320, "box", "own"), "aquarium": (416, "box", "resnet18"), "nuclei": (256, "mask", "own")}
 
 
 def coco_ap(labels, results, shape):
@@ -49,7 +51,7 @@ def export(data, folder):
 
 
 def ours(folder, name, model):
-    size, shape = DATASETS[name]
+    size, shape, _ = DATASETS[name]
     data = stages(folder, name, {"image_size": size} | model)
     seconds, _, _ = measured(*materialise("*d/m/model"))
     found = ModelStages(data, "m").predictions().table("predictions").query("split == 'test'")
@@ -67,10 +69,11 @@ def ours(folder, name, model):
 
 
 def peer(folder, name, python, seconds, seed):
-    size, shape = DATASETS[name]
+    size, shape, backbone = DATASETS[name]
+    weights = backbone if backbone == "own" else hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     _, labels = export(prepare(stages(folder, name, {})), folder)
     _, _, output = measured(
-        python, Path(__file__).with_name("peer_yolo.py"), folder / "coco", size, seconds, seed, shape
+        python, Path(__file__).with_name("peer_yolo.py"), folder / "coco", size, seconds, seed, shape, weights
     )
     spent, epochs = float(re.search(r"TRAINED (\S+)", output)[1]), re.search(r"(\d+) epochs completed", output)[1]
     return (
@@ -82,21 +85,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--datasets", nargs="+", default=list(DATASETS), choices=DATASETS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--seconds", nargs="*", type=float, default=[85, 300], help="our training budgets")
+    parser.add_argument("--seconds", nargs="*", type=float, default=[48, 88, 288], help="our training budgets")
     parser.add_argument("--model", type=json.loads, default={}, help="our model's settings, as JSON")
     parser.add_argument("--peer-python", help="the peers' interpreter; without it, only our side runs")
     parser.add_argument("--peer-seconds", type=float, default=300)
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs, which `benchmarks.prediction` reads")
     options = parser.parse_args()
-    for name in options.datasets:
-        for seed in options.seeds:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, seed in itertools.product(options.datasets, options.seeds):
+            folder = (options.keep or Path(scratch)).resolve() / f"{name}-{seed}"
             for budget in options.seconds:
-                with tempfile.TemporaryDirectory() as folder:
-                    model = options.model | {"minutes": budget / 60, "seed": seed}
-                    print(f"{name}, seed {seed}, ours: {ours(Path(folder), name, model)}", flush=True)
+                model = options.model | {"minutes": budget / 60, "seed": seed}
+                print(f"{name}, seed {seed}, ours: {ours(folder / f'ours-{budget:g}', name, model)}", flush=True)
             if options.peer_python:
-                with tempfile.TemporaryDirectory() as folder:
-                    print(
-                        f"{name}, seed {seed}, peer: "
-                        f"{peer(Path(folder), name, options.peer_python, options.peer_seconds, seed)}",
-                        flush=True,
-                    )
+                result = peer(folder / "peer", name, options.peer_python, options.peer_seconds, seed)
+                print(f"{name}, seed {seed}, peer: {result}", flush=True)

@@ -5,47 +5,59 @@ Without `--data`, it uses the synthetic demo.
 
 import argparse
 import json
+import re
 import tempfile
 import time
 from pathlib import Path
 
 import torch
 
-from benchmarks.common import prepare, project, timed
+from benchmarks.common import measured, prepare, project, timed
 from detection_assets.evaluation.scoring import look_up
+from detection_assets.formats.catalogue import write_dataset
 from detection_assets.inference.devices import choose_hardware, keep_freed_memory
 from detection_assets.inference.predictor import Predictor
-from detection_assets.inference.torch_engine import as_input, load_detector, place
+from detection_assets.inference.torch_engine import load_detector, place
 from detection_assets.pipeline.model import ModelStages
 from detection_assets.release.parity import compare_engines
 from detection_assets.settings.card import ModelCard
+from detection_assets.training.augment import augment
+from detection_assets.training.feed import Feed
 from detection_assets.training.pack import Pack
+from detection_assets.training.schedule import moment
 
 
 def bare_rate(stages, model):
-    """Images a second of the model's forward and backward pass, with its loss, on one fixed batch."""
+    """Images a second of the model's forward and backward pass, with its loss, on one fixed batch of the loop's."""
     card, data = ModelCard.read(model.folder), stages.data
     hardware, size = choose_hardware(card.settings.device, card.settings.precision), model.facts["batch_size"]
-    pack = Pack(
-        card,
-        stages.parent(model, "targets").folder,
-        data.dataset().split("train"),
-        data.cache("shards") / str(card.image_size),
-    )
-    batch = pack.batch(range(size))
-    batch = batch._make(tensor.to(hardware.device) for tensor in batch)
+    images = data.dataset().split("train").images
+    pack = Pack(card, stages.parent(model, "targets").folder, images, data.cache("shards"))
+    batch = Feed(pack, size, hardware.device, fixed_shapes=False)[0]
+    canvas = moment(pack, 1, 0, 0, starts_small=False).canvas
+    pixels, targets = augment(batch, card.settings.augment, torch.zeros((), device=hardware.device), canvas)
     detector = place(load_detector(card, model.folder / "weights.safetensors"), hardware.device).train()
     keep_freed_memory()
-    for step in range(15):
-        if step == 5:
+    steps = 100 if hardware.device.type == "cuda" else 15
+    for step in range(3 + steps):
+        if step == 3:
             started = time.perf_counter()
         detector.zero_grad()
         with hardware.autocast():
-            loss = detector.loss(as_input(batch.images), batch.targets())
+            loss = detector.loss(pixels, targets)
         loss.backward()
-        if step in (4, 14):
+        if step in (2, 2 + steps):
             loss.item()
-    return 10 * size / (time.perf_counter() - started)
+    return steps * size / (time.perf_counter() - started)
+
+
+def peer_rate(data, python, size, seconds=40):
+    """Images a second of Ultralytics' YOLO26n, at our batch and input size."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_dataset(data.dataset(), Path(folder, "coco"), "coco")
+        script = Path(__file__).with_name("peer_yolo.py")
+        _, _, output = measured(python, script, Path(folder, "coco"), size, seconds, 0, "box", "own")
+    return float(re.search(r"RATE (\S+)", output)[1])
 
 
 def run(stages):
@@ -63,10 +75,8 @@ def run(stages):
         }
         print(f"  {split}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None))
     print(f"  recall ceiling {model.facts['recall_ceiling']:.3f}")
-    print(
-        f"  training: {model.table('epochs').images_per_second.median():.0f} images/s; bare model: "
-        f"{bare_rate(stages, model):.0f}"
-    )
+    loop, bare = model.table("epochs").images_per_second.iloc[-1], bare_rate(stages, model)  # both at full size
+    print(f"  training: {loop:.1f} images/s, {loop / bare:.0%} of the bare model's {bare:.1f}", flush=True)
     if torch.cuda.is_available():
         val, found = stages.data.dataset().split("val"), {}
         for device in ("cpu", "cuda"):
@@ -83,10 +93,14 @@ def run(stages):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=json.loads, default={"format": "demo"}, help="a dataset's entry, as JSON")
-    kinds = {kind: {"kind": kind, "epochs": 10} for kind in ("grid", "yolo_v1", "mask_rcnn")}
+    kinds = {kind: {"kind": kind, "size": "small", "epochs": 10} for kind in ("grid", "yolo_v1", "mask_rcnn")}
     parser.add_argument("--models", type=json.loads, default=kinds, help="its models, as JSON")
+    parser.add_argument("--peer-python", help="an interpreter with Ultralytics, to time beside the first model")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         data = prepare(project(Path(folder), **options.data, models=options.models))
         for name in options.models:
             run(ModelStages(data, name))
+        if options.peer_python:
+            size = data.current(f"{next(iter(options.models))}/targets").facts["image_size"]
+            print(f"YOLO26n at {size} px: {peer_rate(data, options.peer_python, size):.1f} images/s")

@@ -1,6 +1,7 @@
 """Run in the peers' environment: train Ultralytics' nano model on a COCO export, and write its test predictions.
 
-Arguments: the export's folder, the image size, seconds, a seed, and `box` or `mask`.
+Arguments: the export's folder, the image size, seconds, a seed, `box` or `mask`, and the backbone: `own`, from
+scratch, or a .safetensors file of an ImageNet ResNet-18.
 """
 
 import json
@@ -10,16 +11,19 @@ import time
 from pathlib import Path
 
 STARTED = time.perf_counter()
-folder, size, seconds, seed, shape = Path(sys.argv[1]), *sys.argv[2:]
+folder, size, seconds, seed, shape, backbone = Path(sys.argv[1]), *sys.argv[2:]
 os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(folder)}
 os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))  # Ultralytics would set it to 1
 
 import cv2  # noqa: E402
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
+import torchvision  # noqa: E402
 import ultralytics  # noqa: E402
 from pycocotools import mask as coco_mask  # noqa: E402
 from pycocotools.coco import COCO  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+from ultralytics.nn.tasks import yaml_model_load  # noqa: E402
 
 
 def write_labels(split):
@@ -41,6 +45,25 @@ def write_labels(split):
     return labels
 
 
+def on_resnet(weights):
+    """YOLO26n's neck and head on torchvision's ResNet-18, through the layer that Ultralytics has for that."""
+    config = yaml_model_load("yolo26n.yaml")
+    taps = {4: 1, 6: 2, 10: 3}  # its backbone's three outputs, and where they now stand
+
+    def moved(source):
+        return [moved(each) for each in source] if isinstance(source, list) else taps.get(source, max(source - 7, -1))
+
+    config["backbone"] = [[-1, 1, "TorchVision", [512, "resnet18", None, True, 2, True]]]
+    config["backbone"] += [[0, 1, "Index", [width, place]] for width, place in ((128, 6), (256, 7), (512, 8))]
+    config["head"] = [[moved(source), *rest] for source, *rest in config["head"]]
+    (folder / "resnet26n.yaml").write_text(json.dumps(config))
+    built, resnet = ultralytics.YOLO(folder / "resnet26n.yaml"), torchvision.models.resnet18()
+    resnet.load_state_dict(load_file(weights))
+    built.model.model[0].m.load_state_dict(torch.nn.Sequential(*list(resnet.children())[:-2]).state_dict())
+    built.save(folder / "start.pt")
+    return ultralytics.YOLO(folder / "start.pt")
+
+
 converting = time.perf_counter()
 splits = {split: write_labels(split) for split in ("train", "val", "test")}
 STARTED += time.perf_counter() - converting  # its users' labels are already in its format
@@ -49,7 +72,9 @@ config = {"path": str(folder), "train": "images/train", "val": "images/val"}
 (folder / "data.yaml").write_text(json.dumps(config | {"names": [entry["name"] for entry in labels.cats.values()]}))
 
 ultralytics.settings.update(sync=False)
-model = ultralytics.YOLO("yolo26n-seg.yaml" if shape == "mask" else "yolo26n.yaml")
+own = "yolo26n-seg.yaml" if shape == "mask" else "yolo26n.yaml"
+model, batch_ends = ultralytics.YOLO(own) if backbone == "own" else on_resnet(backbone), []
+model.add_callback("on_train_batch_end", lambda trainer: batch_ends.append(time.perf_counter()))
 model.add_callback("on_train_start", lambda trainer: torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"])))
 # A step for every batch and no validation until the end: a short budget is best spent on updates.
 options = {
@@ -69,7 +94,8 @@ model.train(
     project=folder / "runs",
     **options,
 )
-print(f"TRAINED {time.perf_counter() - STARTED:.1f}")
+print(f"TRAINED {time.perf_counter() - STARTED:.1f} RATE {options['batch'] / np.median(np.diff(batch_ends)):.1f}")
+model.save(folder / "peer.pt")
 
 results = []
 for image in labels.imgs.values():

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from detection_assets.errors import UserError
+from detection_assets.errors import UserError, require_extra
 
 app = typer.Typer(
     help="Labelled images in; detectors, mAP and reports out.",
@@ -21,6 +21,7 @@ app = typer.Typer(
 
 Format = StrEnum("Format", ["rle_csv", "voc", "yolo", "coco", "png_masks"])
 Written = StrEnum("Written", ["rle_csv", "voc", "yolo", "coco"])
+Queue = StrEnum("Queue", ["dagster", "gpu"])
 ScoreColumn = StrEnum("ScoreColumn", ["first", "last"])
 
 Dataset = Annotated[str, Argument(help="A dataset's name in the project file.")]
@@ -143,6 +144,18 @@ def rollback(dataset: Dataset) -> None:
     from detection_assets.commands import serving
 
     serving.rollback(dataset)
+
+
+@app.command()
+def worker(
+    queue: Annotated[list[Queue] | None, Option(help="`gpu` trains and predicts. By default, both queues.")] = None,
+) -> None:
+    """Run steps for a project whose `executor` is celery, until stopped."""
+    require_extra("celery", "dagster_celery", "redis")
+    from detection_assets.orchestration.workers import work
+    from detection_assets.settings.project import load_project
+
+    work(load_project().executor, queue or list(Queue))
 
 
 def main() -> None:

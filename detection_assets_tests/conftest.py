@@ -1,5 +1,10 @@
 import os
 import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -34,6 +39,45 @@ def browser():
         launched = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
         yield launched
         launched.close()
+
+
+@contextmanager
+def server(command, port):
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            support.wait_for(listening, 60)
+            yield
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    if not shutil.which("redis-server"):
+        unavailable("redis-server is not on the PATH")
+    port = support.free_port()
+    with server(["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port):
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+@pytest.fixture(scope="session")
+def postgres_url():
+    initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    if not initdb:
+        unavailable("PostgreSQL is not installed")
+    port, root = support.free_port(), os.geteuid() == 0
+    user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"] if root else []  # it refuses root
+    with tempfile.TemporaryDirectory() as folder:
+        if root:
+            shutil.chown(folder, "postgres")
+        subprocess.run([*user, initdb, "-D", folder, "-U", "dagster", "-A", "trust", "--no-sync"], check=True, cwd="/")
+        postgres = [*user, Path(initdb).with_name("postgres"), "-D", folder, "-F", "-h", "127.0.0.1", "-k", ""]
+        with server([*postgres, "-p", str(port)], port):
+            yield f"postgresql://dagster@127.0.0.1:{port}/postgres"
 
 
 @pytest.fixture(autouse=True)

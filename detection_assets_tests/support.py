@@ -2,9 +2,11 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -105,9 +107,36 @@ def run_data(data):
     return {name: getattr(data, name)() for name in ("files", "annotations", "masks", "splits", "audit")}
 
 
+def stages_for(folder, path, **settings):
+    """The stages of a tiny model, `m`, on data that has been audited."""
+    data = write_project(folder, path=str(path), models={"m": TINY | settings})
+    run_data(data)
+    return ModelStages(data, "m")
+
+
+class Killed(BaseException):
+    """Ends a stage as a signal would."""
+
+
+def wait_for(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.2)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def run_model(data, name="grid"):
     stages = ModelStages(data, name)
-    return {stage: getattr(stages, stage)() for stage in ("targets", "model", "predictions", "metrics")}
+    return {
+        stage: getattr(stages, stage)()
+        for stage in ("targets", "model", "predictions", "metrics")[name not in data.settings.networks :]
+    }
 
 
 def run_all(data):

@@ -19,7 +19,7 @@ from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference.predictor import Predictor
 from detection_assets.pipeline.champion import served
 from detection_assets.release.registry import Registry
-from detection_assets.settings.card import ModelCard
+from detection_assets.settings.card import Card
 from detection_assets.store.atomic import publishing, write_text
 
 
@@ -57,7 +57,7 @@ def predict(
         print_table(list(shown.columns), shown.itertuples(index=False))
 
 
-def _write_by_image(found: pd.DataFrame, images: pd.DataFrame, card: ModelCard, outputs: Outputs) -> None:
+def _write_by_image(found: pd.DataFrame, images: pd.DataFrame, card: Card, outputs: Outputs) -> None:
     from detection_assets.reports.drawing import drawn
 
     sizes = {

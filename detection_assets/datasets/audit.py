@@ -8,6 +8,7 @@ import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.profile import SMALLEST_SIDE, object_sides
+from detection_assets.geometry.framing import Framing
 
 MAX_SHRINKAGE = 0.10
 RARE_OBJECTS = 10
@@ -50,7 +51,7 @@ def audit(
     losses: Mapping[str, int],
     max_dropped: float,
     shrinkage: Finding,
-    image_sizes: Mapping[str, int],
+    framings: Mapping[str, Framing],
 ) -> list[Finding]:
     """Run every check. `losses` counts what decoding dropped, and `shrinkage` is from `not_shrunk`."""
     objects = dataset.objects_with_images().dropna(subset="split")
@@ -90,7 +91,7 @@ def audit(
         _listed("no_duplicates", twins, f"{len(twins)} pairs of images are the same or nearly so"),
         _listed("class_names", names, f"{len(rare)} rare classes, {len(names) - len(rare)} labels that may be typos"),
         _listed("classes_in_splits", absent, f"{len(absent)} classes are missing from a split"),
-        _object_sizes(objects, image_sizes),
+        _object_sizes(objects, framings),
     ]
 
 
@@ -135,15 +136,15 @@ def not_shrunk(now: Mapping[str, Any], accepted: Mapping[str, Any]) -> Finding:
     return Finding("not_shrunk", False, f"{summary}. If that is meant, run the audit with `accept_shrink: true`", gone)
 
 
-def _object_sizes(objects: pd.DataFrame, image_sizes: Mapping[str, int]) -> Finding:
-    sides = object_sides(objects)
-    shares = {
-        model: float((sides * size < SMALLEST_SIDE).sum() / max(1, len(sides))) for model, size in image_sizes.items()
-    }
-    offenders = [
-        {"model": model, "image_size": image_sizes[model], "too_small": f"{share:.0%}"}
-        for model, share in shares.items()
-        if share > 0.1
-    ]
-    summary = f"over 10% of objects are under {SMALLEST_SIDE} pixels across: raise `image_size`"
+def _object_sizes(objects: pd.DataFrame, framings: Mapping[str, Framing]) -> Finding:
+    offenders: list[dict[str, Any]] = []
+    for model, (size, tile, _) in framings.items():
+        share = (object_sides(objects, tile) * size < SMALLEST_SIDE).sum() / max(1, len(objects))
+        if share > 0.1:
+            # Tiles help where the photos have much more detail than the input keeps.
+            shrunk = not tile and objects[["width", "height"]].max(axis=1).median() >= 2 * size
+            advice = f"set `tile: {size}`" if shrunk else "raise `image_size`"
+            offenders.append({"model": model, "image_size": size, "too_small": f"{share:.0%}", "advice": advice})
+    advice = ", or ".join(dict.fromkeys(row["advice"] for row in offenders))
+    summary = f"over 10% of objects are under {SMALLEST_SIDE} pixels across: {advice}"
     return Finding("object_sizes", not offenders, summary if offenders else "objects are large enough", offenders)

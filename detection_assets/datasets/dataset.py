@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from detection_assets.store.tables import read_table
+from detection_assets.store.tables import read_rows, read_table
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,10 @@ class Dataset:
     dialect: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Path, facts: dict[str, Any]) -> Self:
-        """The dataset that `decode_labels` wrote into `folder`."""
-        images, instances = (read_table(folder / f"{name}.parquet") for name in ("images", "instances"))
+    def read(cls, folder: Path, facts: dict[str, Any], objects_of: pd.Series | None = None) -> Self:
+        """The dataset that `decode_labels` wrote into `folder`, with every object or those of some image ids."""
+        images, path = read_table(folder / "images.parquet"), folder / "instances.parquet"
+        instances = read_table(path) if objects_of is None else read_rows(path, "image_id", objects_of)
         return cls(images, instances, facts["class_ids"], facts["attribute_ids"], facts["dialect"])
 
     @property

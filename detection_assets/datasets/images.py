@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from detection_assets.datasets.limits import MAX_PIXELS
 from detection_assets.errors import UserError
 from detection_assets.geometry.boxes import fit_size
+from detection_assets.geometry.framing import Framing, Window
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
@@ -60,6 +61,18 @@ def load_image(path: str | Path, longest: int | None = None) -> tuple[np.ndarray
         if longest:
             image = image.resize(fit_size(*original, longest), Image.Resampling.BILINEAR, box=window)
         return np.array(image), original
+
+
+def load_views(path: str | Path, framing: Framing) -> tuple[list[tuple[np.ndarray, Window]], tuple[int, int]]:
+    """The pixels of each window that a network sees, and the image's unscaled (width, height)."""
+    pixels, size = load_image(path, None if framing.tile else framing.image_size)
+    if not framing.tile:
+        return [(pixels, (0, 0, *size))], size
+    image = Image.fromarray(pixels)
+    return [
+        (np.array(image.resize(resized, Image.Resampling.BILINEAR, box=window)), window)
+        for window, resized in framing.views(*size)
+    ], size
 
 
 def inspect_image(path: str) -> dict[str, Any]:

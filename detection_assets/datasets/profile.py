@@ -7,16 +7,24 @@ import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.geometry.boxes import XYXY, box_area, round_up
+from detection_assets.geometry.framing import Framing
+from detection_assets.settings.models import NetworkSettings
 from detection_assets.store.tables import SPLITS
 
 SMALLEST_SIDE = 4  # input pixels; half a cell of the finest grid
 
 
-def object_sides(objects: pd.DataFrame) -> np.ndarray:
-    """Each box's geometric mean side, as a share of its image's longer side."""
-    return np.sqrt(box_area(objects[XYXY].to_numpy(float))) / objects[["width", "height"]].to_numpy(float).max(
-        axis=1, initial=0
-    )
+def object_sides(objects: pd.DataFrame, tile: int | None = None) -> np.ndarray:
+    """Each box's geometric mean side, as a share of its image's longer side, or of a tile's."""
+    frame = tile or objects[["width", "height"]].to_numpy(float).max(axis=1, initial=0)
+    return np.sqrt(box_area(objects[XYXY].to_numpy(float))) / frame
+
+
+def framing_for(settings: NetworkSettings, train: Dataset) -> Framing:
+    """Without an `image_size`, tiles stay at their own resolution."""
+    usual = 640 if settings.kind == "huggingface" else suggested_image_size(train)  # what checkpoints were trained at
+    size = settings.image_size or (round_up(settings.tile, 32) if settings.tile else usual)
+    return Framing(size, settings.tile, settings.tile_overlap)
 
 
 def suggested_image_size(dataset: Dataset) -> int:

@@ -7,29 +7,37 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from detection_assets.datasets.images import load_image
+from detection_assets.datasets.images import load_views
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
+from detection_assets.geometry.framing import Framing, Window
+from detection_assets.inference.fusion import stitch
 from detection_assets.settings.card import PAD_VALUE, ModelCard
 from detection_assets.store.cache import in_threads
 
-# Takes (batch, height, width, 3) uint8 images; gives what `Detector.forward` gives.
-Engine = Callable[[np.ndarray], dict[str, np.ndarray]]
+Found = dict[str, np.ndarray]  # what `Detector.forward` gives
+Engine = Callable[[np.ndarray], Found]  # takes (batch, height, width, 3) uint8 images
 
 _BATCH_PIXELS = 1 << 20
 
 
 class Picture(NamedTuple):
     image_id: str
-    pixels: np.ndarray  # resized to the model's `image_size`
+    pixels: np.ndarray  # resized for the model
     size: tuple[int, int]  # the original width and height
+    window: Window  # the part of the original that the pixels show
 
 
-def load_pictures(ids: Sequence[str], paths: Sequence[str], image_size: int) -> Iterator[list[Picture]]:
-    """The images, a few dozen at a time, decoded on every core."""
-    for start in range(0, len(paths), 64):
-        loaded = in_threads(lambda path: load_image(path, image_size), paths[start : start + 64])
-        yield [Picture(image_id, *each) for image_id, each in zip(ids[start : start + 64], loaded, strict=True)]
+def load_pictures(ids: Sequence[str], paths: Sequence[str], framing: Framing) -> Iterator[list[Picture]]:
+    """Every view of the images, a few dozen images at a time, decoded on every core."""
+    step = 4 if framing.tile else 64
+    for start in range(0, len(paths), step):
+        loaded = in_threads(lambda path: load_views(path, framing), paths[start : start + step])
+        yield [
+            Picture(image_id, pixels, size, window)
+            for image_id, (views, size) in zip(ids[start : start + step], loaded, strict=True)
+            for pixels, window in views
+        ]
 
 
 def detect(
@@ -43,7 +51,7 @@ def detect(
     for position, picture in enumerate(pictures):
         by_shape[card.input_shape(*picture.pixels.shape[:2])].append(position)
     floors = np.array([(thresholds or {}).get(name, 0.0) for name in card.classes])
-    tables = []
+    parts = []
     for shape, positions in by_shape.items():
         step = max(1, _BATCH_PIXELS // (shape[0] * shape[1]))
         for start in range(0, len(positions), step):
@@ -52,39 +60,55 @@ def detect(
             for canvas, position in zip(batch, own, strict=True):
                 pixels = pictures[position].pixels
                 canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
-            found = engine(batch)
-            kept = found["score"] >= floors[found["label"]]
-            table = _rows(
-                card, {name: values[kept] for name, values in found.items()}, [pictures[position] for position in own]
-            )
-            tables.append(table.set_axis(own[table.index]))
-    return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+            found = _placed(card, engine(batch), [pictures[position] for position in own], floors)
+            parts.append(found | {"image": own[found["image"]]})
+    found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    found = _where(found, np.argsort(found["image"], kind="stable"))
+    table = _table(card, found, [picture.image_id for picture in pictures])
+    if card.settings.tile:
+        return stitch(table.assign(source=found["image"], cut=found["cut"]), card.max_detections)
+    return table
 
 
-def _rows(card: ModelCard, found: dict[str, np.ndarray], pictures: list[Picture]) -> pd.DataFrame:
-    """The detections that lie in their image, indexed by its place in the batch."""
+def _where(found: Found, rows: np.ndarray) -> Found:
+    return {name: values[rows] for name, values in found.items()}
+
+
+def _placed(card: ModelCard, found: Found, pictures: list[Picture], floors: np.ndarray) -> Found:
+    """A batch's detections that lie in their image and reach their class's floor, in original pixels."""
     image = found["image"]
-    sizes = np.array([picture.size * 2 for picture in pictures])[image]
-    scales = sizes / np.array([picture.pixels.shape[1::-1] * 2 for picture in pictures])[image]
-    boxes = (found["box"] * scales).clip(0, sizes)
+    windows = np.array([picture.window for picture in pictures])[image]
+    sizes = np.array([picture.size for picture in pictures])[image]
+    shown = np.array([picture.pixels.shape[1::-1] for picture in pictures])[image]
+    start, end = np.tile(windows[:, :2], 2), np.tile(windows[:, 2:], 2)
+    scales = (end - start) / np.tile(shown, 2)
+    found["box"] = boxes = (found["box"] * scales + start).clip(start, end)
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    table = pd.DataFrame(
-        {
-            "image_id": pd.array([picture.image_id for picture in pictures], dtype=str).take(image),
-            "class_name": pd.array(card.classes, dtype=str).take(found["label"]),
-            "score": found["score"].astype(float),
-            **dict(zip(XYXY, boxes.T, strict=True)),
-            "attributes": pd.array([[]] * len(image) + [None], dtype=object)[:-1],
-            "rle": pd.array([None] * len(image), dtype=str),
-        },
-        index=image,
-    )
+    if card.settings.tile:
+        found["cut"], seen_better = card.framing.doubts(boxes, windows, sizes)
+        found["score"], kept = np.where(found["cut"], found["score"] / 2, found["score"]), kept & ~seen_better
+    kept &= found["score"] >= floors[found["label"]]
+    found = _where(found, kept)
     if "mask" in found:
-        places = zip(found["mask"], (found["mask_window"] * scales).tolist(), sizes.tolist(), strict=True)
-        table["rle"] = pd.array([rle.paste(mask, window, size[1], size[0]) for mask, window, size in places], dtype=str)
+        frames = found.pop("mask_window") * scales[kept] + start[kept]
+        places = zip(found.pop("mask"), frames.tolist(), sizes[kept].tolist(), strict=True)
+        found["rle"] = np.array([rle.paste(mask, frame, *size[::-1]) for mask, frame, size in places], dtype=object)
+    return found
+
+
+def _table(card: ModelCard, found: Found, image_ids: list[str]) -> pd.DataFrame:
+    count = len(found["image"])
+    columns = {
+        "image_id": pd.array(image_ids, dtype=str).take(found["image"]),
+        "class_name": pd.array(card.classes, dtype=str).take(found["label"]),
+        "score": found["score"].astype(float),
+        **dict(zip(XYXY, found["box"].T, strict=True)),
+        "attributes": np.fromiter([[]] * count, object),
+        "rle": pd.array(found.get("rle", [None] * count), dtype=str),
+    }
     if "attributes" in found:
-        scores = found["attributes"] * table.class_name.isin(card.classes_with_attributes).to_numpy()[:, None]
+        scores = found["attributes"] * np.isin(card.classes, card.classes_with_attributes)[found["label"], None]
         present, names = scores >= (card.attribute_thresholds or 0.5), np.array(card.attributes, dtype=object)
-        table["attributes"] = pd.Series([names[row].tolist() for row in present], index=image, dtype=object)
-        table["attribute_scores"] = pd.Series(list(scores), index=image, dtype=object)
-    return table[kept]
+        columns["attributes"] = np.fromiter((names[row].tolist() for row in present), object)
+        columns["attribute_scores"] = np.fromiter(scores, object)
+    return pd.DataFrame(columns, copy=False)

@@ -64,6 +64,8 @@ def reserved_hardware(settings: ModelSettings, log: Callable[[str], None]) -> It
     if hardware.device.type != "cuda":
         yield hardware
         return
+    if settings.devices > torch.cuda.device_count():
+        raise UserError(f"`devices` is {settings.devices}, but PyTorch finds {torch.cuda.device_count()} GPUs.")
     uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
     with (
         first_free(uuids, lambda: log("Waiting for a GPU that no other training holds")) as index,

@@ -15,7 +15,9 @@ from detection_assets.settings.card import ModelCard
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata)
+    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
+    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    save_file(copies, path, metadata)
 
 
 def load_detector(card: ModelCard, weights: Path) -> Detector:

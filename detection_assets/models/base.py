@@ -1,16 +1,20 @@
 """What the training loop and the predictor ask of a detector."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from detection_assets.settings.card import ModelCard
+from detection_assets.settings.models import ModelSettings
 
 MASK_SIDE = 56  # of a label's mask, stored over its own box
+LEAST_VISIBLE = 0.25  # an object with less of its box in view is background
+BACKBONE_RATE = 0.12  # of the learning rate, where the backbone is pretrained
 
 
 class Objects(NamedTuple):
@@ -58,6 +62,8 @@ class Detector(nn.Module, ABC):
     predicts_instances: ClassVar[bool] = True  # masks and attributes
     fixed_shapes: ClassVar[bool] = True  # a training step can be replayed as a CUDA graph
     exports_to_onnx: ClassVar[bool] = True
+    uses_muon: ClassVar[bool] = True
+    starts_small: ClassVar[bool] = False  # it trains on shrunken images at first
 
     backbone: nn.Module
 
@@ -79,9 +85,29 @@ class Detector(nn.Module, ABC):
 
     @staticmethod
     @abstractmethod
+    def design(settings: ModelSettings) -> dict[str, Any]:
+        """The fields of its card that the settings decide, whatever the data."""
+
+    @staticmethod
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """The cell-grid targets of a batch, and which (image, slot) objects they represent."""
+        """The cell-grid targets of a batch, if it has a grid, and which (image, slot) objects they represent."""
+        return targets.boxes.new_zeros(len(targets.boxes), 0), targets.valid
+
+    def rate_shares(self) -> dict[Tensor, float]:
+        """The parameters that learn at other than the full rate."""
+        return dict.fromkeys(self.backbone.parameters(), BACKBONE_RATE) if self.card.settings.pretrained else {}
 
     def class_rows(self) -> dict[str, tuple[int, int]]:
         """The tensors whose first axis runs over the classes: for each, the first class's row and the rows a class."""
         return {}
+
+
+def carry_rows(
+    old: Tensor, before: Sequence[str], new: Tensor, after: Sequence[str], first: int = 0, rows: int = 1
+) -> None:
+    """Copy each label's rows to where it now stands, and the rows of no label too."""
+    new[:first] = old[:first]
+    new[first + rows * len(after) :] = old[first + rows * len(before) :]
+    for label in set(before) & set(after):
+        source, target = (first + rows * labels.index(label) for labels in (before, after))
+        new[target : target + rows] = old[source : source + rows]

@@ -1,14 +1,14 @@
 """What every asset shares: its key, its dataset's lock, readable failures and versioned results."""
 
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import dagster as dg
-from filelock import FileLock
 
 from detection_assets.errors import UserError
+from detection_assets.orchestration.locks import lock_key
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.reports.drawing import data_url
 from detection_assets.reports.pages import markdown_table
@@ -19,31 +19,6 @@ Body = Callable[[dg.AssetExecutionContext], Any]
 
 def identifier(name: str) -> str:
     return name.replace("-", "_")
-
-
-def lock_key(data: DatasetStages) -> str:
-    return f"{identifier(data.name)}_lock"
-
-
-def dataset_lock(data: DatasetStages) -> dg.ResourceDefinition:
-    @dg.resource(description=f"Keeps a second run of {data.name} waiting until this one ends.")
-    def lock(context: dg.InitResourceContext) -> Iterator[None]:
-        data.store.claim()
-        path = data.state("run.lock")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path)
-        try:
-            held.acquire(blocking=False)
-        except TimeoutError:
-            if context.log:
-                context.log.info(f"Waiting for another run of {data.name} to end")
-            held.acquire()
-        try:
-            yield
-        finally:
-            held.release()
-
-    return lock
 
 
 def explaining(body: Body, context: dg.AssetExecutionContext) -> Any:
@@ -73,7 +48,7 @@ def stage_asset(
             description=" ".join((body.__doc__ or "").split()),
             group_name=identifier(data.name),
             kinds=kinds,
-            required_resource_keys={lock_key(data)},
+            required_resource_keys={lock_key(data.name)},
             **options,
         )
         def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:

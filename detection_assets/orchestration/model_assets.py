@@ -5,10 +5,12 @@ from typing import Any
 import dagster as dg
 
 from detection_assets.evaluation.scoring import look_up
+from detection_assets.orchestration import pipes
 from detection_assets.orchestration.building import picture, result, stage_asset, table
+from detection_assets.orchestration.executors import ON_GPU_QUEUE
 from detection_assets.pipeline import publishing, unlabelled
 from detection_assets.pipeline.model import JUDGED_SPLITS, ModelStages
-from detection_assets.settings.models import ModelSettings
+from detection_assets.settings.models import EnsembleSettings, ModelSettings, NetworkSettings
 
 Context = dg.AssetExecutionContext
 
@@ -19,12 +21,63 @@ def run_config_schema(settings: ModelSettings) -> dict[str, dg.Field]:
     """A model's settings as Launchpad fields that default to the project file. Pydantic checks the values."""
     fields, values = {}, settings.model_dump(mode="json")
     for name, schema in settings.model_json_schema()["properties"].items():
-        if name != "kind":
+        if name not in ("kind", "search"):
             kind = _DAGSTER_TYPES[schema.get("anyOf", [schema])[0]["type"]]
             fields[name] = dg.Field(
                 dg.Noneable(kind) if "anyOf" in schema else kind, values[name], description=schema.get("description")
             )
     return fields | {"force": dg.Field(bool, False, description="Train again, even if nothing has changed.")}
+
+
+def _training_assets(stages: ModelStages, settings: NetworkSettings) -> list[dg.AssetsDefinition]:
+    data, name = stages.data, stages.name
+
+    @stage_asset(data, f"{name}/targets", ["audit"], {"numpy", "pytorch"})
+    def targets(context: Context) -> dg.MaterializeResult:
+        """The training images, resized once and memory-mapped, with their objects and cell-grid targets."""
+        artifact = stages.targets()
+        return result(
+            artifact,
+            "images",
+            "tiles",
+            "image_size",
+            "collisions",
+            "recall_ceiling",
+            "images_decoded",
+            rows=artifact.facts["objects"],
+        )
+
+    @stage_asset(
+        data,
+        f"{name}/model",
+        [f"{name}/targets"],
+        {"pytorch"},
+        config_schema=run_config_schema(settings),
+        op_tags=ON_GPU_QUEUE,
+    )
+    def model(context: Context) -> dg.MaterializeResult:
+        """The trained weights, with all that is needed to use them."""
+        config = dict(context.op_execution_context.op_config)
+        force = config.pop("force")
+        artifact = stages.model(
+            settings.overridden(config), force=force, say=context.log.info, channel=pipes.channel(context)
+        )
+        if artifact.reused:
+            context.log.info("The data and settings are unchanged, so nothing is trained")
+        return result(
+            artifact, "val_ap", "epochs", "best_epoch", "seconds", "parameters", "hardware", "overrides", "parent"
+        )
+
+    return [targets, model]
+
+
+def _ensemble_assets(stages: ModelStages, settings: EnsembleSettings) -> list[dg.AssetsDefinition]:
+    @stage_asset(stages.data, f"{stages.name}/model", [f"{name}/predictions" for name in settings.members], {"numpy"})
+    def model(context: Context) -> dg.MaterializeResult:
+        """The members, with the weights by which their detections are fused, chosen on val."""
+        return result(stages.model(), "members", "weights", "parameters")
+
+    return [model]
 
 
 def model_assets(stages: ModelStages) -> list[dg.AssetsDefinition]:
@@ -35,35 +88,7 @@ def model_assets(stages: ModelStages) -> list[dg.AssetsDefinition]:
             dg.AssetCheckSpec(check_name, asset=[data.name, name, stage], description=description, blocking=blocking)
         ]
 
-    @stage_asset(data, f"{name}/targets", ["audit"], {"numpy", "pytorch"})
-    def targets(context: Context) -> dg.MaterializeResult:
-        """The training images, resized once and memory-mapped, with their objects and cell-grid targets."""
-        artifact = stages.targets()
-        return result(
-            artifact,
-            "images",
-            "image_size",
-            "collisions",
-            "recall_ceiling",
-            "images_decoded",
-            rows=artifact.facts["objects"],
-        )
-
-    @stage_asset(
-        data, f"{name}/model", [f"{name}/targets"], {"pytorch"}, config_schema=run_config_schema(stages.settings)
-    )
-    def model(context: Context) -> dg.MaterializeResult:
-        """The trained weights, with all that is needed to use them."""
-        config = dict(context.op_execution_context.op_config)
-        force = config.pop("force")
-        artifact = stages.model(stages.settings.overridden(config), force=force, say=context.log.info)
-        if artifact.reused:
-            context.log.info("The data and settings are unchanged, so nothing is trained")
-        return result(
-            artifact, "val_ap", "epochs", "best_epoch", "seconds", "parameters", "hardware", "overrides", "parent"
-        )
-
-    @stage_asset(data, f"{name}/predictions", [f"{name}/model"], {"pytorch", "parquet"})
+    @stage_asset(data, f"{name}/predictions", [f"{name}/model"], {"pytorch", "parquet"}, op_tags=ON_GPU_QUEUE)
     def predictions(context: Context) -> dg.MaterializeResult:
         """Detections on val and test after NMS, in the original images' pixels."""
         artifact = stages.predictions()
@@ -120,4 +145,10 @@ def model_assets(stages: ModelStages) -> list[dg.AssetsDefinition]:
         artifact, path = unlabelled.submission(stages)
         return result(artifact, "rows", "note", path=path if artifact.facts["rows"] else None)
 
-    return [targets, model, predictions, metrics, report, export, *([submission] if data.settings.unlabelled else [])]
+    settings = stages.settings
+    first = (
+        _ensemble_assets(stages, settings)
+        if isinstance(settings, EnsembleSettings)
+        else _training_assets(stages, settings)
+    )
+    return [*first, predictions, metrics, report, export, *([submission] if data.settings.unlabelled else [])]

@@ -3,8 +3,10 @@
 import dagster as dg
 
 from detection_assets.orchestration import automation
-from detection_assets.orchestration.building import dataset_lock, explaining, lock_key
+from detection_assets.orchestration.building import explaining
 from detection_assets.orchestration.dataset_assets import data_assets, release_assets
+from detection_assets.orchestration.executors import executor_for
+from detection_assets.orchestration.locks import lock_key, lock_resource
 from detection_assets.orchestration.model_assets import model_assets
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.pipeline.model import ModelStages
@@ -21,13 +23,14 @@ def build_defs(project: Project) -> dg.Definitions:
         assets += [asset for name in data.settings.models for asset in model_assets(ModelStages(data, name))]
         assets += release_assets(data, project.webhook) if data.settings.models else []
     sensors = [automation.change_sensor(data) for data in datasets if data.settings.watch]
+    in_process = project.executor.kind == "in_process"
     return dg.Definitions(
         assets=[*assets, _catalog(store, project, assets)],
         jobs=[automation.dataset_job(data) for data in datasets],
         schedules=[automation.dataset_schedule(data) for data in datasets if data.settings.schedule],
         sensors=[*sensors, *([automation.failure_sensor(project.webhook)] if project.webhook else [])],
-        resources={lock_key(data): dataset_lock(data) for data in datasets},
-        executor=dg.in_process_executor,  # a process for each step costs seconds, and most steps take less
+        resources={lock_key(data.name): lock_resource(data) if in_process else None for data in datasets},
+        executor=executor_for(project.executor, datasets),
     )
 
 

@@ -2,16 +2,17 @@
 
 import json
 import logging
-import os
 import urllib.request
 from http.client import HTTPException
+
+from detection_assets.settings.base import from_environment
 
 
 def post(url: str | None, log: logging.Logger, event: str, text: str, **details: str) -> None:
     """Post JSON whose `text` suits chat services. A webhook that is down never fails a run."""
     if not url:
         return
-    target = os.environ.get(url.strip("${}"), "") if url.startswith("$") else url
+    target = from_environment(url)
     if not target.startswith(("http://", "https://")):
         log.warning(f"The webhook was not called: {url} does not hold an http or https URL")
         return

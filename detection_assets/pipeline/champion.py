@@ -10,10 +10,11 @@ from detection_assets.evaluation.scoring import look_up
 from detection_assets.evaluation.trial import Trial
 from detection_assets.inference.predictor import Predictor
 from detection_assets.pipeline.data import DatasetStages
-from detection_assets.pipeline.model import ModelStages, trained_on, trial_of
+from detection_assets.pipeline.model import ModelStages, trial_of
+from detection_assets.pipeline.training import trained_on
 from detection_assets.release.judge import Judgement, judge
 from detection_assets.release.registry import Registry, Release, now
-from detection_assets.settings.card import ModelCard
+from detection_assets.settings.card import Card
 from detection_assets.settings.project import Floor
 from detection_assets.store.artifacts import Artifact
 from detection_assets.store.fingerprints import fingerprint
@@ -94,18 +95,20 @@ def _judgements(data: DatasetStages, registry: Registry, challengers: list[_Chal
     earlier = sum(each.created_at > champion.created_at and not each.floors for each in registry.releases())
     judgements = []
     for challenger in challengers:
-        model = challenger.stages.parent(challenger.export, "model").folder
-        images = dataset.unseen(trained_on(bundle), trained_on(model)).split("val")
+        model = challenger.stages.parent(challenger.export, "model")
+        images = dataset.unseen(trained_on(bundle), trained_on(model.folder)).split("val")
         if (images.instances.is_crowd | images.instances.is_difficult).all():
             judgements.append(Judgement(False, 0, "no val image with objects is new to both it and the champion"))
             continue
         # The best epoch was picked on these very images, which flatters it. The last epoch was not.
-        weights = "last.safetensors" if (model / "last.safetensors").exists() else "weights.safetensors"
         trials = (
-            _trial(challenger.stages.predictor(model, weights), images),
+            _trial(challenger.stages.predictor(model.folder, last_epoch=True), images),
             _trial(challenger.stages.predictor(bundle), images),
         )
-        judgements.append(judge(*trials, challengers=len(challengers), earlier=earlier))
+        # The winner of a search on val has had as many chances as there were trials.
+        search = model.facts.get("search")
+        tries = len(search["trials"]) - 1 if search and not search["folds"] else 0
+        judgements.append(judge(*trials, challengers=len(challengers) + tries, earlier=earlier))
     return judgements
 
 
@@ -127,7 +130,7 @@ def served(data: DatasetStages, model: str | None = None) -> tuple[str, Path, di
             return (
                 champion.model,
                 registry.bundle(champion),
-                ModelCard.read(registry.bundle(champion)).score_thresholds,
+                Card.read(registry.bundle(champion)).score_thresholds,
             )
         raise UserError(
             f"{data.name} has no champion. Materialise '*{data.name}/champion', or name a model with `--model`."

@@ -17,7 +17,7 @@ from detection_assets.datasets.images import inspect_image
 from detection_assets.datasets.listing import Listing, list_dataset
 from detection_assets.datasets.masks import decode_labels
 from detection_assets.datasets.photos import list_images
-from detection_assets.datasets.profile import suggested_image_size
+from detection_assets.datasets.profile import framing_for
 from detection_assets.datasets.splits import assign_splits, read_split_file
 from detection_assets.errors import UserError
 from detection_assets.formats import demo, public
@@ -42,8 +42,14 @@ class DatasetStages:
         return self.store.current(f"{self.name}/{stage}")
 
     def build(self, stage: str, inputs: Any, make: Any, *, force: bool = False) -> Artifact:
-        revision = REVISIONS[stage.rpartition("/")[2]]
-        return self.store.build(f"{self.name}/{stage}", [revision, inputs], make, force=force)
+        return self.store.build(f"{self.name}/{stage}", _revised(stage, inputs), make, force=force)
+
+    def built(self, stage: str, inputs: Any) -> Artifact | None:
+        return self.store.built(f"{self.name}/{stage}", _revised(stage, inputs))
+
+    def parent(self, artifact: Artifact, stage: str) -> Artifact:
+        """The version of an earlier stage that `artifact` was made from, whichever is current."""
+        return Artifact(self.store.home(f"{self.name}/{stage}") / artifact.facts[stage.rpartition("/")[2]])
 
     def cache(self, name: str) -> Path:
         return self.store.root / "cache" / self.name / name
@@ -144,18 +150,19 @@ class DatasetStages:
         renames = self.settings.rename_classes  # a class that the settings rename has not gone
         classes = {name: count for name, count in accepted["classes"].items() if name not in renames}
         shrinkage = audit.not_shrunk(census, accepted | {"classes": classes})
-        sizes = {name: model.image_size for name, model in self.settings.models.items()}
+        networks = self.settings.networks
+        sizes = {name: (model.kind, model.image_size, model.tile) for name, model in networks.items()}
 
         def make(folder: Path) -> Facts:
             dataset = self.dataset()
-            suggested = suggested_image_size(dataset.split("train"))
+            train = dataset.split("train")
             findings = audit.audit(
                 dataset,
                 parent.table("problems"),
-                self._masks_of(parent).facts,
+                self.parent(parent, "masks").facts,
                 self.settings.max_dropped,
                 shrinkage,
-                {name: size or suggested for name, size in sizes.items()},
+                {name: framing_for(model, train) for name, model in networks.items()},
             )
             return {"findings": list(map(asdict, findings)), "splits": parent.version}
 
@@ -164,14 +171,18 @@ class DatasetStages:
             write_text(baseline, json.dumps(census))
         return artifact
 
-    def dataset(self) -> Dataset:
-        """The current split dataset. Images that are set aside have no split."""
+    def dataset(self, objects_in: str | None = None) -> Dataset:
+        """The current split dataset. Images that are set aside have no split.
+
+        `objects_in` names a split whose objects alone are read, to save memory.
+        """
         splits = self.current("splits")
-        masks = self._masks_of(splits)
+        masks = self.parent(splits, "masks")
         images = splits.table("images").assign(group=splits.table("groups").group)
-        return with_competition(
-            replace(Dataset.read(masks.folder, masks.facts), images=images), self.settings.competition
+        dataset = Dataset.read(
+            masks.folder, masks.facts, images.image_id[images.split == objects_in] if objects_in else None
         )
+        return with_competition(replace(dataset, images=images), self.settings.competition)
 
     def digests(self, what: str, *splits: str) -> list[str]:
         """Fingerprints of the `images`, or of the `labels` with their images, in some splits."""
@@ -191,9 +202,6 @@ class DatasetStages:
         images = list_images([self.settings.unlabelled])
         return images.assign(content_hash=content_hashes(self.cache("unlabelled_hashes.parquet"), images.path))
 
-    def _masks_of(self, splits: Artifact) -> Artifact:
-        return Artifact(self.store.home(f"{self.name}/masks") / splits.facts["masks"])
-
     def _path(self) -> Path:
         """The dataset's folder or file, generated or downloaded on first use if it is not the user's."""
         if self.settings.path:
@@ -208,6 +216,10 @@ class DatasetStages:
             return {}
 
         return self.store.build(f"_sources/{source or 'demo'}", REVISIONS["source"], make).folder / "data"
+
+
+def _revised(stage: str, inputs: Any) -> list[Any]:
+    return [REVISIONS[stage.rpartition("/")[2]], inputs]
 
 
 def _digests(dataset: Dataset) -> dict[str, dict[str, str]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -17,21 +18,20 @@ from detection_assets.evaluation.scoring import Scoring
 from detection_assets.evaluation.thresholds import choose_thresholds
 from detection_assets.evaluation.trial import Trial
 from detection_assets.formats.base import numeric_ids
-from detection_assets.inference.detections import detect, load_pictures
 from detection_assets.inference.predictor import ONNX_FILE, Predictor
 from detection_assets.pipeline.data import DatasetStages
+from detection_assets.pipeline.ensemble import assemble
+from detection_assets.pipeline.training import Training, trained_on
 from detection_assets.release.parity import compare_engines
-from detection_assets.release.registry import Registry, now
-from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import AnyModelSettings
+from detection_assets.settings.card import Card, ModelCard, network_folders, read_card
+from detection_assets.settings.models import AnyModelSettings, EnsembleSettings, NetworkSettings
 from detection_assets.store import tables
 from detection_assets.store.artifacts import Artifact, Facts
-from detection_assets.store.atomic import copy_file, discard
-from detection_assets.store.cache import content_hashes
-from detection_assets.store.fingerprints import fingerprint
+
+if TYPE_CHECKING:
+    from detection_assets.training.torchrun import Channel
 
 JUDGED_SPLITS = ("val", "test")
-_TARGET_SETTINGS = {"kind", "backbone", "image_size", "masks", "attributes", "grid_size", "boxes_per_cell"}
 _PARITY_IMAGES = 48
 
 
@@ -52,86 +52,22 @@ class ModelStages:
         return self.data.current(f"{self.name}/{stage}")
 
     def parent(self, artifact: Artifact, stage: str) -> Artifact:
-        """The version of an earlier stage that `artifact` was made from, whichever is current."""
-        return Artifact(self.data.store.home(f"{self.key}/{stage}") / artifact.facts[stage])
+        return self.data.parent(artifact, f"{self.name}/{stage}")
 
-    def targets(self, settings: AnyModelSettings | None = None) -> Artifact:
-        self.data.require_passed_audit()
-        chosen = settings or self.settings
-
-        def make(folder: Path) -> Facts:
-            from detection_assets.models.kinds import design_card
-            from detection_assets.training.pack import write_pack
-
-            train = self.data.dataset().split("train")
-            card = design_card(chosen, train)
-            card.write(folder)
-            return write_pack(card, train, self._shards(card), folder) | {"image_size": card.image_size}
-
-        inputs = [self.data.digests("labels", "train"), chosen.model_dump(include=_TARGET_SETTINGS)]
-        return self.data.build(f"{self.name}/targets", inputs, make)
+    def targets(self) -> Artifact:
+        return Training(self.data, self.name).targets()
 
     def model(
-        self, settings: AnyModelSettings | None = None, *, force: bool = False, say: Callable[[str], None] = print
+        self,
+        settings: NetworkSettings | None = None,
+        *,
+        force: bool = False,
+        say: Callable[[str], None] = print,
+        channel: "Channel | None" = None,
     ) -> Artifact:
-        """Train, unless this data and these settings have been trained. `force` trains again, from a cold start."""
-        chosen = settings or self.settings
-        targets = self.targets(chosen)  # a run's overrides may call for other targets
-        own_weights = (
-            content_hashes(self.data.cache(f"{self.name}_weights.parquet"), [str(chosen.weights)])
-            if chosen.weights
-            else None
-        )
-        inputs = [
-            targets.version,
-            self.data.digests("labels", "val"),
-            chosen.model_dump(mode="json", exclude={"weights"}),
-            own_weights,
-        ]
-        checkpoints = self.data.store.root / "checkpoints" / self.key
-        live_epochs = self.data.store.home(f"{self.key}/model") / "epochs.parquet"
-
-        def make(folder: Path) -> Facts:
-            from detection_assets.training.pack import Pack
-            from detection_assets.training.progress import Progress
-            from detection_assets.training.recipe import Fitting, fit
-
-            dataset = self.data.dataset()
-            card = ModelCard.read(targets.folder).model_copy(update={"settings": chosen})
-            parent = None if force else self._warm_parent(chosen, dataset)
-            if parent:
-                say(f"Starting from the champion, {parent.name}")
-            train, shards = dataset.split("train"), self._shards(card)
-            own_images, inherited = set(train.images.content_hash), trained_on(parent) if parent else set()
-            checkpoint = checkpoints / f"{fingerprint(inputs, parent and parent.name)}.safetensors"
-            job = Fitting(
-                Pack(card, targets.folder, train, shards),
-                dataset.split("val"),
-                shards,
-                parent,
-                checkpoint,
-                len(own_images - inherited) / len(own_images),
-            )
-            facts = fit(job, folder, Progress(say, live_epochs))
-            tables.write_table(
-                folder / "trained_on.parquet", pd.DataFrame({"content_hash": sorted(own_images | inherited)})
-            )
-            own, given = self.settings.model_dump(mode="json"), chosen.model_dump(mode="json")
-            return facts | {
-                "targets": targets.version,
-                "data_version": fingerprint(self.data.digests("labels", "train", "val")),
-                "overrides": {key: value for key, value in given.items() if value != own[key]},
-                "parent": parent and parent.name,
-                "created_at": now().isoformat(),
-                "collisions": targets.facts["collisions"],
-                "recall_ceiling": targets.facts["recall_ceiling"],
-            }
-
-        artifact = self.data.build(f"{self.name}/model", inputs, make, force=force)
-        copy_file(artifact.folder / "epochs.parquet", live_epochs)
-        if not artifact.reused:
-            discard(checkpoints)
-        return artifact
+        if isinstance(self.settings, EnsembleSettings):
+            return assemble(self.data, self.name, self.settings)
+        return Training(self.data, self.name, settings).model(force=force, say=say, channel=channel)
 
     def predictions(self) -> Artifact:
         model = self.current("model")
@@ -203,17 +139,22 @@ class ModelStages:
             from detection_assets.inference.torch_engine import load_detector
             from detection_assets.release.export import write_onnx
 
-            dataset, card = self.data.dataset(), ModelCard.read(model.folder)
+            dataset, card = self.data.dataset(), read_card(model.folder)
             card.score_thresholds = {name: thresholds.get(name, 0.5) for name in card.classes}
             card.class_ids, card.attribute_ids = (
                 numeric_ids(dataset.class_ids, 1),
                 numeric_ids(dataset.attribute_ids, 0),
             )
+            unserved = shutil.ignore_patterns("facts.json", "epochs.parquet", "last.safetensors")
+            shutil.copytree(model.folder, folder, ignore=unserved, dirs_exist_ok=True)
             card.write(folder)
-            for name in ("weights.safetensors", "trained_on.parquet"):
-                shutil.copyfile(model.folder / name, folder / name)
-            detector = load_detector(card, folder / "weights.safetensors")
-            if obstacle := write_onnx(detector, folder / ONNX_FILE):
+            obstacles = [
+                write_onnx(load_detector(ModelCard.read(network), network / "weights.safetensors"), network / ONNX_FILE)
+                for network in network_folders(folder)
+            ]
+            if obstacle := next(filter(None, obstacles), None):
+                for unverified in folder.rglob(ONNX_FILE):
+                    unverified.unlink()
                 return {"model": model.version, "served_by": "PyTorch", "verified": True, "obstacle": obstacle}
             val = dataset.split("val")
             images = val.images[val.images.image_id.isin(val.instances.image_id.unique())]
@@ -225,7 +166,7 @@ class ModelStages:
             parity = compare_engines(val, *found, masks=card.masks)
             return {"model": model.version, "served_by": "ONNX", "verified": parity.passed, **asdict(parity)}
 
-        used = {name: thresholds.get(name) for name in ModelCard.read(model.folder).classes}
+        used = {name: thresholds.get(name) for name in Card.read(model.folder).classes}
         return self.data.build(f"{self.name}/export", [model.version, used], make)
 
     def gate(self) -> list[Verdict]:
@@ -234,43 +175,27 @@ class ModelStages:
             self.data.settings.gate_of(self.name), self.key, metrics.table("metrics"), metrics.facts["val_split"]
         )
 
-    def predictor(self, folder: Path, weights: str = "weights.safetensors") -> Predictor:
-        return Predictor(folder, engine="torch", device=self.settings.device, weights=weights)
+    def predictor(self, folder: Path, *, last_epoch: bool = False) -> Predictor:
+        device = "auto" if self.settings.device == "cuda" else self.settings.device  # not every worker has a GPU
+        return Predictor(folder, engine="torch", device=device, last_epoch=last_epoch)
 
     def trials(self, predictions: Artifact, dataset: Dataset | None = None) -> dict[str, Trial]:
         """For val, and test if there is one: today's labels on the images that were predicted."""
         dataset, found = dataset or self.data.dataset(), predictions.table("predictions")
         images = dataset.images.merge(predictions.table("images"), on=tables.ASSIGNMENTS.names)
-        card = ModelCard.read(self.parent(predictions, "model").folder)
+        card = Card.read(self.parent(predictions, "model").folder)
         return {split: trial_of(card, dataset.of_images(own), found) for split, own in images.groupby("split")}
 
-    def _shards(self, card: ModelCard) -> Path:
-        return self.data.cache("shards") / str(card.image_size)
 
-    def _warm_parent(self, settings: AnyModelSettings, dataset: Dataset) -> Path | None:
-        """The champion's bundle, if it has these settings and has seen nothing that is now judged on."""
-        registry = Registry(self.data.store, self.data.name)
-        if not (settings.warm_start and (champion := registry.champion())):
-            return None
-        bundle = registry.bundle(champion)
-        judged, unseen = (each.split(*JUDGED_SPLITS).images for each in (dataset, dataset.unseen(trained_on(bundle))))
-        return bundle if ModelCard.read(bundle).settings == settings and len(unseen) == len(judged) else None
-
-
-def trained_on(folder: Path) -> set[str]:
-    """The content hashes of the images that a model and its ancestors trained on."""
-    return set(tables.read_table(folder / "trained_on.parquet").content_hash.tolist())
-
-
-def trial_of(card: ModelCard, dataset: Dataset, detections: pd.DataFrame) -> Trial:
+def trial_of(card: Card, dataset: Dataset, detections: pd.DataFrame) -> Trial:
     return Trial(dataset, detections, masks=card.masks, described=card.classes_with_attributes)
 
 
 def _latency(predictor: Predictor, images: pd.DataFrame) -> float:
-    """The median milliseconds from one resized image to its detections."""
-    card, times = predictor.card, []
-    for picture in next(load_pictures(images.image_id.tolist()[:9], images.path.tolist()[:9], card.image_size)):
+    """The median milliseconds from one image's file to its detections."""
+    times = []
+    for row in range(min(len(images), 5)):
         started = time.perf_counter()
-        detect(card, predictor.engine, [picture])
+        predictor.predict_listed(images[row : row + 1])
         times.append(1000 * (time.perf_counter() - started))
     return statistics.median(times)

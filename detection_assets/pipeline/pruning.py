@@ -31,7 +31,7 @@ def prune(data: DatasetStages) -> int:
             spare = [folder for folder in _folders(home) if folder.name not in in_use]
             removed += _remove(sorted(spare, key=lambda folder: folder.stat().st_mtime_ns)[:-SPARE_VERSIONS])
 
-    sizes = {str(artifact.facts["image_size"]) for artifact in current if "image_size" in artifact.facts}
+    framings = {artifact.facts.get("framing") for artifact in current}
     live = set(data.current("splits").table("images", ["content_hash"]).content_hash.tolist())
     for shards in _folders(data.cache("shards")):
         with FileLock(shards / ".lock"):
@@ -40,7 +40,7 @@ def prune(data: DatasetStages) -> int:
                 [
                     shard
                     for shard in _folders(shards)
-                    if shards.name not in sizes
+                    if shards.name not in framings
                     or read_table(shard / "index.parquet").content_hash.map(live.__contains__).mean() < 0.5
                 ]
             )

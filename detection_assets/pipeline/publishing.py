@@ -16,14 +16,15 @@ from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import RESAMPLES, Scoring, look_up
 from detection_assets.evaluation.trial import Trial
 from detection_assets.pipeline.data import DatasetStages
-from detection_assets.pipeline.model import JUDGED_SPLITS, ModelStages, trained_on
+from detection_assets.pipeline.model import JUDGED_SPLITS, ModelStages
+from detection_assets.pipeline.training import trained_on
 from detection_assets.release.registry import Registry
 from detection_assets.reports import drawing
 from detection_assets.reports.leaderboard import Entry, leaderboard
 from detection_assets.reports.model_report import ReportInputs, model_report
 from detection_assets.reports.pages import duration
 from detection_assets.reports.profile_report import profile_report
-from detection_assets.settings.card import ModelCard
+from detection_assets.settings.card import EnsembleCard, read_card
 from detection_assets.store.artifacts import Artifact, Facts
 from detection_assets.store.atomic import copy_file
 from detection_assets.store.tables import read_table
@@ -75,7 +76,7 @@ def report(stages: ModelStages, verdicts: list[Verdict]) -> tuple[Artifact, Path
             if split in trials and not trials[split].ignored.all()
         }
         rival, comparison, notes = _against_champion(stages, model, trials["val"], dataset)
-        if lost := model.facts["collisions"]:
+        if lost := model.facts.get("collisions"):
             notes.append(
                 f"{lost:,} training objects found no cell of their own, "
                 f"so the grid can represent {model.facts['recall_ceiling']:.1%} of them."
@@ -86,12 +87,13 @@ def report(stages: ModelStages, verdicts: list[Verdict]) -> tuple[Artifact, Path
             f"{data.name} / {stages.name}",
             scorings,
             metrics.table("metrics"),
-            model.table("epochs"),
+            model.table("epochs") if "epochs" in model.facts else None,
             _provenance(model),
             verdicts,
             rival,
             comparison,
             notes,
+            model.facts.get("search"),
         )
         (folder / PAGE).write_text(model_report(inputs), encoding="utf-8")
         last = list(scorings.values())[-1]
@@ -129,18 +131,24 @@ def _compare(dataset: Dataset, first: pd.DataFrame, second: pd.DataFrame) -> Com
 
 
 def _provenance(model: Artifact) -> dict[str, Any]:
-    facts, card = model.facts, ModelCard.read(model.folder)
+    facts, card = model.facts, read_card(model.folder)
 
     def listed(settings: dict[str, Any]) -> str:
         return ", ".join(f"{key}: {json.dumps(value)}" for key, value in settings.items()).replace('"', "")
 
+    versions = {"Model version": model.version, "Data version": facts["data_version"]}
+    if isinstance(card, EnsembleCard):
+        members = (f"{name} {facts['members'][name]} ({weight:.0%})" for name, weight in card.weights.items())
+        return versions | {
+            "Members": ", ".join(members),
+            "Parameters": f"{facts['parameters']:,}",
+            "Weights and thresholds": "chosen on val",
+        }
     used = card.settings.model_dump(mode="json", exclude_none=True) | {
         "image_size": card.image_size,
         "batch_size": facts["batch_size"],
     }
-    return {
-        "Model version": model.version,
-        "Data version": facts["data_version"],
+    return versions | {
         "Settings": listed(used),
         "Run overrides": listed(facts["overrides"]) or "none",
         "Started from": f"the champion {facts['parent']}"
@@ -180,8 +188,8 @@ def board(data: DatasetStages) -> tuple[Artifact, Path]:
                 gap = _compare(shared, val.detections, leader.detections) if len(shared.instances) else None
             leader = leader or val
             kind, megabytes = (
-                ModelCard.read(model.folder).settings.kind,
-                (model.folder / "weights.safetensors").stat().st_size / 1e6,
+                read_card(model.folder).settings.kind,
+                sum(path.stat().st_size for path in model.folder.rglob("weights.safetensors")) / 1e6,
             )
             entries.append(
                 Entry(name, kind, tables[name], predictions.facts["latency_ms"], megabytes, model.facts["seconds"], gap)

@@ -42,6 +42,7 @@ class ReportInputs:
     rival: str = ""  # what it is compared with
     comparison: Comparison | None = None
     notes: Sequence[str] = ()
+    search: Mapping[str, Any] | None = None  # its `trials`, `winner` and `folds`
 
 
 def model_report(inputs: ReportInputs) -> str:

@@ -1,6 +1,7 @@
 """What all settings share: strict keys, paths that start at the project's folder, and readable errors."""
 
 import difflib
+import os
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -24,6 +25,11 @@ def _anchor(path: Path, info: ValidationInfo) -> Path:
 
 
 Location = Annotated[Path, AfterValidator(_anchor)]
+
+
+def from_environment(value: str) -> str:
+    """`value`, or the environment's variable if it is `$NAME`, which keeps secrets out of the project file."""
+    return os.environ.get(value.strip("${}"), "") if value.startswith("$") else value
 
 
 class Settings(BaseModel):

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from detection_assets.errors import UserError
 from detection_assets.geometry.boxes import COCO_IOUS
 from detection_assets.settings.base import Location, Settings, parse
-from detection_assets.settings.models import AnyModelSettings, GridSettings
+from detection_assets.settings.models import AnyModelSettings, EnsembleSettings, GridSettings, NetworkSettings
 from detection_assets.store.atomic import publishing
 
 # A model's assets and report stand beside its dataset's, so it may not take these names.
@@ -95,7 +95,16 @@ class DatasetSettings(Settings):
             raise ValueError("give exactly one of `path`, `source` and `format: demo`")
         if unknown := set(self.gate.models or ()) - set(self.models):
             raise ValueError(f"`gate.models` names {min(unknown)}; the models are {', '.join(self.models)}")
+        for name, model in self.models.items():
+            members = model.members if isinstance(model, EnsembleSettings) else []
+            if len(set(members) & set(self.networks)) < len(members):
+                raise ValueError(f"the `members` of `{name}` must be different ones of {', '.join(self.networks)}")
         return self
+
+    @property
+    def networks(self) -> dict[str, NetworkSettings]:
+        """The models that are trained, which is all but the ensembles."""
+        return {name: model for name, model in self.models.items() if not isinstance(model, EnsembleSettings)}
 
     @field_validator("timezone")
     @classmethod
@@ -110,9 +119,21 @@ class DatasetSettings(Settings):
         return self.gate if model in (self.gate.models or self.models) else Gate()
 
 
+class Executor(Settings):
+    kind: Literal["in_process", "multiprocess", "celery"] = "in_process"
+    processes: int = Field(2, ge=1)
+    broker: str = Field("redis://127.0.0.1:6379/0", pattern=r"^(rediss?://|\$)")
+    lost_after_seconds: int = Field(60, ge=4)  # of silence from a worker, until its step goes to another
+
+
+def _kind_alone(value: Any) -> Any:
+    return {"kind": value.replace("-", "_")} if isinstance(value, str) else value
+
+
 class Project(Settings):
     output: Location = Field(Path("data/store"), validate_default=True)
     webhook: str | None = Field(None, pattern=r"^(https?://|\$)")  # a URL, or `$NAME` to keep it in the environment
+    executor: Annotated[Executor, BeforeValidator(_kind_alone)] = Executor()
     datasets: Annotated[dict[Name, DatasetSettings], AfterValidator(_check_distinct)]
 
     @field_validator("datasets", mode="before")

@@ -74,10 +74,9 @@ class Store:
         with FileLock(home / ".lock"):
             for abandoned in home.glob(f"{DRAFT_PREFIX}*"):
                 discard(abandoned)
-            attempts = sorted(home.glob(f"{name}*"))
-            reused = bool(attempts) and not force
-            folder = attempts[-1] if attempts else home / name
-            if attempts and force:
+            earlier = self.built(key, inputs)
+            reused, folder = bool(earlier) and not force, earlier.folder if earlier else home / name
+            if earlier and force:
                 folder = home / f"{name}-{int(folder.name.partition('-')[2] or 0) + 1:04}"
             if not reused:
                 with publishing(folder) as draft:
@@ -85,6 +84,11 @@ class Store:
                     (draft / "facts.json").write_text(json.dumps(make(draft), indent=1), encoding="utf-8")
             write_text(home / "CURRENT", folder.name)
         return Artifact(folder, reused)
+
+    def built(self, key: str, inputs: Any) -> Artifact | None:
+        """The latest attempt at these inputs, whether or not it is current."""
+        attempts = sorted(self.home(key).glob(f"{fingerprint(inputs)}*"))
+        return Artifact(attempts[-1]) if attempts else None
 
     def find(self, key: str) -> Artifact | None:
         pointer = self.home(key) / "CURRENT"

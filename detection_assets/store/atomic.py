@@ -17,7 +17,7 @@ def publishing(target: Path) -> Iterator[Path]:
     draft = target.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex[:12]}{target.suffix}")
     try:
         yield draft
-        for path in draft.iterdir() if draft.is_dir() else [draft]:
+        for path in draft.rglob("*") if draft.is_dir() else [draft]:
             if path.is_file():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())  # or a power cut could leave the new name on empty files

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from detection_assets.geometry.boxes import XYXY
@@ -80,3 +81,10 @@ def write_table(path: Path, table: pd.DataFrame | pa.Table, schema: pa.Schema | 
 
 def read_table(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
     return pq.ParquetFile(path).read(columns).to_pandas()
+
+
+def read_rows(path: Path, column: str, values: pd.Series) -> pd.DataFrame:
+    """The rows whose `column` is one of `values`, without ever holding the others."""
+    file, wanted = pq.ParquetFile(path), pa.array(values, _TEXT)
+    pieces = [piece.filter(pc.is_in(piece[column], wanted)) for piece in file.iter_batches(use_threads=False)]
+    return pa.Table.from_batches(pieces, file.schema_arrow).to_pandas()

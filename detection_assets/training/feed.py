@@ -3,12 +3,15 @@
 import numpy as np
 import torch
 
+from detection_assets.geometry.boxes import round_up
+from detection_assets.training import ranks
 from detection_assets.training.pack import Batch, Pack
 
 
 class Feed:
     def __init__(self, pack: Pack, batch_size: int, device: torch.device, *, fixed_shapes: bool) -> None:
-        self.pack, self.batch_size, self.device = pack, min(batch_size, len(pack)), device
+        self.pack, self.device = pack, device
+        self.batch_size = round_up(min(batch_size, len(pack)), ranks.count())
         self.steps_an_epoch = -(-len(pack) // self.batch_size)
         self._slots = pack.most_objects if fixed_shapes else None
         self._epoch = -1
@@ -27,14 +30,16 @@ class Feed:
         return whole
 
     def __getitem__(self, step: int) -> Batch:
-        """A step's batch. An epoch's last is filled up from its first, so that all have one shape."""
+        """This rank's part of a step's batch. An epoch's last is filled from its first, to keep one shape."""
         epoch, number = divmod(step, self.steps_an_epoch)
         if epoch != self._epoch:
             shuffled = np.random.default_rng([self.pack.card.settings.seed, epoch]).permutation(len(self.pack))
-            order = torch.from_numpy(np.resize(shuffled, (self.steps_an_epoch, self.batch_size)))
+            batches = np.resize(shuffled, (self.steps_an_epoch, self.batch_size))
+            order = torch.from_numpy(batches[:, ranks.number() :: ranks.count()])
             self._epoch, self._order = epoch, order.to(self.device) if self._resident else order
         if self._resident:
             return Batch(*(tensor[self._order[number]] for tensor in self._resident))
+        self.pack.pixels.read_ahead(self._order[number + 1 : number + 2].flatten().tolist())
         batch = self.pack.batch(self._order[number].tolist(), self._slots)
         if self.device.type == "cuda":
             return Batch(*(tensor.pin_memory().to(self.device, non_blocking=True) for tensor in batch))

@@ -14,10 +14,12 @@ from detection_assets.errors import UserError
 from detection_assets.inference.devices import Hardware, keep_freed_memory
 from detection_assets.models.base import Detector
 from detection_assets.settings.models import ModelSettings
+from detection_assets.training import ranks
 from detection_assets.training.checkpoints import Checkpoints, Epoch, TrainingState
 from detection_assets.training.feed import Feed
 from detection_assets.training.pack import Pack
 from detection_assets.training.progress import Progress
+from detection_assets.training.schedule import moment
 from detection_assets.training.step import Stepper
 
 _VALIDATION_SHARE = 0.06  # of a time budget
@@ -73,24 +75,28 @@ def train(
         if steps:
             return state.step / steps
         usable = 60 * (settings.minutes or 0) * effort - state.last_validation_seconds - setting_up
-        return min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1
+        return ranks.agreed(min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1)
 
     losses: list[Tensor] = []
-    lap = time.monotonic()
+    lap, share = time.monotonic(), share_done()
+    starts_small = detector.starts_small and effort > 0.5  # a short warm start has no time to grow again
     while not state.finished:
-        torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(1)[0]))
-        losses.append(stepper(feed[state.step], share_done(), state.step))
+        torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0]))
+        now = moment(pack, share, state.step, len(state.epochs), starts_small=starts_small)
+        losses.append(stepper(feed[state.step], now))
         state.step += 1
-        state.finished = share_done() >= 1
+        share = share_done()
+        state.finished = share >= 1
         epoch_ended = state.finished or state.step % feed.steps_an_epoch == 0
-        saving = not state.finished and checkpoints.due(epoch_ended=epoch_ended)
+        saving = not state.finished and ranks.number() == 0 and checkpoints.due(epoch_ended=epoch_ended)
         if epoch_ended or saving or len(losses) >= _STEPS_BETWEEN_WAITS:
             _take_losses(state, losses, settings)
             state.epoch_seconds += time.monotonic() - lap
             lap = time.monotonic()
-        progress.advance(share_done(), time.monotonic() - origin)
+        progress.advance(share, time.monotonic() - origin)
         if epoch_ended:
-            affordable = steps or state.validation_seconds <= _VALIDATION_SHARE * (lap - origin)
+            affordable = steps or ranks.agreed(state.validation_seconds <= _VALIDATION_SHARE * (lap - origin))
+            stepper.share_statistics()
             ap = _validated(state, validate, stepper.averaged) if affordable or state.finished else None
             if ap is not None and ap >= state.best_ap:
                 state.best_ap, state.best_epoch, best = ap, len(state.epochs) + 1, _copied(stepper.averaged)

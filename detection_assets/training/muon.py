@@ -4,6 +4,7 @@ PyTorch's own takes no convolutions, and works in bfloat16, which most CPUs only
 """
 
 from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,9 +12,8 @@ from torch import Tensor
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(self, groups: list[dict[str, Any]], weight_decay: float) -> None:
         super().__init__(groups, {"weight_decay": weight_decay, "momentum": 0.9})
-        self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -22,25 +22,34 @@ class Muon(torch.optim.Optimizer):
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     by_shape[parameter.shape].append(parameter)
-            for shape, parameters in by_shape.items():
-                gradients = torch.stack([parameter.grad for parameter in parameters]).flatten(2)
+            for parameters in by_shape.values():
+                # Channels last, as they lie in memory.
+                gradients = torch.stack([parameter.grad.permute(0, 2, 3, 1) for parameter in parameters]).flatten(2)
                 state = self.state[parameters[0]]
                 if not state:
                     state["momentum"] = torch.zeros_like(gradients)
                 state["momentum"].lerp_(gradients, 1 - group["momentum"])
-                update = orthogonalise(gradients.lerp_(state["momentum"], group["momentum"]), self.dtype)
                 # Scaled to the size of AdamW's updates, so that one learning rate serves both.
-                update = (update * (0.2 * max(update.shape[1:]) ** 0.5)).view(-1, *shape)
-                update = (update + group["weight_decay"] * torch.stack(parameters)) * group["lr"]
-                torch._foreach_sub_(parameters, list(update))
+                size = group["lr"] * (0.2 * max(gradients.shape[1:]) ** 0.5)
+                update = orthogonalise(gradients.lerp_(state["momentum"], group["momentum"]), size)
+                filters = [parameter.permute(0, 2, 3, 1) for parameter in parameters]
+                torch._foreach_mul_(filters, 1 - group["weight_decay"] * group["lr"])
+                torch._foreach_sub_(filters, list(update.view(-1, *filters[0].shape)))
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push each matrix's singular values towards 1, by the quintic Newton-Schulz iteration."""
+def orthogonalise(matrices: Tensor, size: Tensor | float = 1.0) -> Tensor:
+    """Push each matrix's singular values towards `size`, by five quintic Newton-Schulz steps.
+
+    The steps are taken on the small Gram matrix and applied once, which halves the work but needs float32.
+    """
     tall = matrices.shape[1] > matrices.shape[2]
-    wide = matrices.mT if tall else matrices
-    wide = (wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
-    for _ in range(5):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), wide, beta=3.4445)
-    return (wide.mT if tall else wide).float().contiguous()
+    gram = matrices.mT @ matrices if tall else matrices @ matrices.mT
+    energy = gram.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None] + 1e-24
+    gram, factors = gram / energy, []
+    for step in range(5):
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+        factors.append(factor)
+        gram = factor @ gram @ factor if step < 4 else gram
+    whitening = reduce(torch.bmm, factors) * (size * energy.rsqrt())
+    return matrices @ whitening if tall else whitening @ matrices

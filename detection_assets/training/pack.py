@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.geometry import rle
-from detection_assets.geometry.boxes import XYXY
+from detection_assets.geometry.boxes import XYXY, box_iou
+from detection_assets.geometry.framing import Framing
 from detection_assets.inference.detections import Picture
-from detection_assets.models.base import MASK_SIDE, Objects, Targets
+from detection_assets.models.base import LEAST_VISIBLE, MASK_SIDE, Objects, Targets
 from detection_assets.models.kinds import KINDS
 from detection_assets.settings.card import PAD_VALUE, ModelCard
 from detection_assets.store.tables import read_table, write_table
-from detection_assets.training.shards import PackedImages, pack_images
+from detection_assets.training.shards import VIEW, WINDOW, PackedImages, pack_images
 
 
 class Batch(NamedTuple):
@@ -40,16 +42,16 @@ class Batch(NamedTuple):
 
 def write_pack(card: ModelCard, train: Dataset, shards: Path, folder: Path) -> dict[str, Any]:
     """Write the training split's objects and cell targets into `folder`, and its images into `shards`."""
-    images, decoded = pack_images(train.images, card.image_size, shards)
-    objects = train.instances.merge(images.reset_index(names="image"), on="image_id")
-    objects = objects[~objects.is_crowd].sort_values("image", kind="stable")  # a crowd is not one object to find
-    scales = objects[["columns", "rows"] * 2].to_numpy(float) / objects[["width", "height"] * 2].to_numpy(float)
+    index, decoded = pack_images(train.images, card.framing, shards)
+    views, objects = _views_and_objects(train, index)
+    origins = objects[["left", "top"] * 2].to_numpy(float)
+    scales = objects[["columns", "rows"] * 2].to_numpy(float) / (objects[["right", "bottom"] * 2].to_numpy() - origins)
     attributes = np.zeros((len(objects), len(card.attributes)), bool)
     columns = {name: column for column, name in enumerate(card.attributes)}
     for row, names in enumerate(objects.attributes if columns else ()):
         attributes[row, [columns[name] for name in names]] = True
     arrays = {
-        "boxes": (objects[XYXY].to_numpy(float) * scales).astype(np.float32),
+        "boxes": ((objects[XYXY].to_numpy(float) - origins) * scales).astype(np.float32),
         "classes": objects.class_name.map({name: label for label, name in enumerate(card.classes)}).to_numpy(np.int64),
         "has_mask": objects.rle.notna().to_numpy(bool),
         "attributes": attributes,
@@ -67,11 +69,11 @@ def write_pack(card: ModelCard, train: Dataset, shards: Path, folder: Path) -> d
         if isinstance(mask, str):
             masks[row] = np.packbits(rle.sample_window(mask, height, box, (side, side)), axis=1)
     masks.flush()
-    images["objects"] = np.bincount(objects.image, minlength=len(images))
-    write_table(folder / "images.parquet", images[["content_hash", "rows", "columns", "objects"]])
-    lost = _write_cells(Pack(card, folder, train, shards), folder)
+    write_table(folder / "views.parquet", views[[*VIEW, "objects"]])
+    lost = _write_cells(Pack(card, folder, train.images, shards), folder)
     return {
-        "images": len(images),
+        "images": len(train.images),
+        "tiles": len(views) if card.settings.tile else None,
         "objects": len(objects),
         "images_decoded": decoded,
         "collisions": lost,
@@ -79,11 +81,35 @@ def write_pack(card: ModelCard, train: Dataset, shards: Path, folder: Path) -> d
     }
 
 
+def _views_and_objects(train: Dataset, index: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The views to train on, and in their order the objects that each shows, clipped to its window."""
+    views = train.images[["image_id", "content_hash", "width", "height"]].merge(index, on="content_hash")
+    objects = train.instances[~train.instances.is_crowd].reset_index(drop=True)  # a crowd is not one object to find
+    boxes, windows, by_image = (
+        objects[XYXY].to_numpy(float),
+        views[WINDOW].to_numpy(),
+        objects.groupby("image_id").indices,
+    )
+    whole, shown = (windows[:, 2:] - windows[:, :2] == views[["width", "height"]].to_numpy()).all(axis=1), []
+    for image_id, window, is_whole in zip(views.image_id.tolist(), windows, whole, strict=True):
+        own = by_image.get(image_id, np.zeros(0, int))
+        shown.append(own if is_whole else own[box_iou(boxes[own], window, of_first=True) >= LEAST_VISIBLE])
+    views["objects"] = list(map(len, shown))
+    objects = objects.iloc[np.concatenate(shown)].reset_index(drop=True)
+    objects = objects.join(views.drop(columns="image_id").loc[views.index.repeat(views.objects)].reset_index(drop=True))
+    objects[XYXY] = (
+        objects[XYXY].to_numpy(float).clip(objects[WINDOW[:2] * 2].to_numpy(), objects[WINDOW[2:] * 2].to_numpy())
+    )
+    # A large photo can be almost all background, so empty tiles are kept to the number of the other views.
+    empty = views.index[(views.objects == 0) & ~whole]
+    return views.drop(np.random.default_rng(0).permutation(empty)[len(views) - len(empty) :]), objects
+
+
 def _write_cells(pack: "Pack", folder: Path) -> int:
     """Write the unaugmented cell-grid targets, and count the objects that they cannot hold."""
     cells, lost = None, 0
     for start in range(0, len(pack), 32):
-        targets = pack.batch(range(start, min(start + 32, len(pack)))).targets()
+        targets = pack.batch(range(start, min(start + 32, len(pack))), pixels=False).targets()
         grid, represented = KINDS[pack.card.settings.kind].encode_cells(pack.card, targets, pack.shape)
         if cells is None:
             cells = np.lib.format.open_memmap(
@@ -97,37 +123,40 @@ def _write_cells(pack: "Pack", folder: Path) -> int:
 class Pack:
     """The split that `write_pack` wrote, as batches. Shards that have been pruned are made again."""
 
-    def __init__(self, card: ModelCard, folder: Path, train: Dataset, shards: Path) -> None:
+    def __init__(self, card: ModelCard, folder: Path, images: pd.DataFrame, shards: Path) -> None:
         self.card = card
-        images = read_table(folder / "images.parquet")
-        self.pixels = PackedImages(pack_images(train.images, card.image_size, shards)[0], shards)
-        self.shape = card.input_shape(images["rows"].max(), images["columns"].max())
-        self.most_objects = max(1, int(images.objects.max()))
-        self._starts = np.concatenate([[0], images.objects.cumsum()])
+        views = read_table(folder / "views.parquet").merge(pack_images(images, card.framing, shards)[0], on=VIEW)
+        self.pixels = PackedImages(views, shards / card.framing.name)
+        self.sizes = views[["columns", "rows"]].to_numpy(np.float32)
+        self.mean_size = self.sizes.mean(axis=0, dtype=float)
+        self.shape = card.input_shape(views["rows"].max(), views["columns"].max())
+        self.most_objects = max(1, int(views.objects.max()))
+        self._starts = np.concatenate([[0], views.objects.cumsum()])
         self._arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("boxes", *Objects._fields)}
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def batch(self, positions: Sequence[int], slots: int | None = None) -> Batch:
+    def batch(self, positions: Sequence[int], slots: int | None = None, *, pixels: bool = True) -> Batch:
         """The images at `positions`, with room for `slots` objects each, or for the most that one of them has."""
         starts, ends = self._starts[positions], self._starts[np.add(positions, 1)]
         rows = starts[:, None] + np.arange(slots or max(1, (ends - starts).max()))
         valid = rows < ends[:, None]
         arrays = {name: np.array(array[np.where(valid, rows, 0)]) for name, array in self._arrays.items()}
         arrays["masks"] = np.unpackbits(arrays["masks"], axis=-1) if self.card.masks else arrays["masks"]
-        images = np.full((len(positions), *self.shape, 3), PAD_VALUE, np.uint8)
-        sizes = np.zeros((len(positions), 2), np.float32)
-        for row, position in enumerate(positions):
-            pixels = self.pixels[position]
-            images[row, : pixels.shape[0], : pixels.shape[1]] = pixels
-            sizes[row] = pixels.shape[1::-1]
-        arrays |= {"images": images, "sizes": sizes, "valid": valid}
+        images = np.full((len(positions) if pixels else 0, *self.shape, 3), PAD_VALUE, np.uint8)
+        for canvas, position in zip(images, positions, strict=False):
+            own = self.pixels[position]
+            canvas[: own.shape[0], : own.shape[1]] = own
+        arrays |= {"images": images, "sizes": self.sizes[positions], "valid": valid}
         return Batch(**{name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
-def packed_pictures(dataset: Dataset, image_size: int, shards: Path) -> list[Picture]:
-    """A split's images for prediction, read from the shards as they are needed."""
-    images, _ = pack_images(dataset.images, image_size, shards)
-    pixels = PackedImages(images, shards)
-    return [Picture(row.image_id, pixels[row.Index], (row.width, row.height)) for row in images.itertuples()]
+def packed_pictures(images: pd.DataFrame, framing: Framing, shards: Path) -> list[Picture]:
+    """Images for prediction, read from the shards as they are needed."""
+    views = images.merge(pack_images(images, framing, shards)[0], on="content_hash")
+    pixels = PackedImages(views, shards / framing.name)
+    return [
+        Picture(row.image_id, pixels[row.Index], (row.width, row.height), (row.left, row.top, row.right, row.bottom))
+        for row in views.itertuples()
+    ]

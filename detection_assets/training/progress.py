@@ -14,14 +14,24 @@ from detection_assets.training.checkpoints import Epoch
 
 
 class Progress:
-    """`epochs_table`, if given, is rewritten after each epoch, for the `epochs` view."""
+    """`epochs_table`, if given, is rewritten after each epoch, for the `epochs` view.
 
-    def __init__(self, say: Callable[[str], None] = print, epochs_table: Path | None = None) -> None:
-        self.say, self._epochs_table = say, epochs_table
-        self._left = timedelta()
+    `watch` hears the share of the budget spent and the val AP, and may end the training by raising.
+    """
+
+    def __init__(
+        self,
+        say: Callable[[str], None] = print,
+        epochs_table: Path | None = None,
+        watch: Callable[[float, float], None] | None = None,
+        *,
+        bar: bool = True,
+    ) -> None:
+        self.say, self.epochs_table, self._watch = say, epochs_table, watch
+        self._left, self._share = timedelta(), 0.0
         # Bars in captured logs have frozen Dagster's UI.
         self._bar = rich.progress.Progress(
-            console=rich.console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+            console=rich.console.Console(stderr=True), transient=True, disable=not (bar and sys.stderr.isatty())
         )
         self._task = self._bar.add_task("Training", total=1)
 
@@ -34,16 +44,19 @@ class Progress:
 
     def advance(self, share: float, seconds: float) -> None:
         self._left = timedelta(seconds=round(seconds * (1 - share) / max(share, 1e-6)))
+        self._share = share
         self._bar.update(self._task, completed=share)
 
     def epoch_ended(self, epochs: list[Epoch]) -> None:
-        if self._epochs_table:
-            write_epochs(self._epochs_table, epochs)
+        if self.epochs_table:
+            write_epochs(self.epochs_table, epochs)
         last = epochs[-1]
         ap = "" if last.val_ap is None else f", val AP {last.val_ap:.3f}"
         self.say(
             f"Epoch {last.epoch}: loss {last.loss:.3f}{ap}, {last.images_per_second:.0f} images/s, ETA {self._left}"
         )
+        if self._watch and last.val_ap is not None:
+            self._watch(self._share, last.val_ap)
 
 
 def write_epochs(path: Path, epochs: list[Epoch]) -> None:

@@ -1,56 +1,76 @@
 """Images decoded and resized once, in memory-mapped shards that models and data versions share."""
 
-from functools import cache
+import mmap
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from filelock import FileLock
 
+from detection_assets.geometry.framing import Framing
 from detection_assets.inference.detections import load_pictures
 from detection_assets.store.atomic import DRAFT_PREFIX, discard, publishing
 from detection_assets.store.fingerprints import fingerprint
 from detection_assets.store.tables import read_table, write_table
 
+WINDOW = ["left", "top", "right", "bottom"]
+VIEW = ["content_hash", *WINDOW]
+
 _SHARD_BYTES = 1 << 30
-_INDEX = ["content_hash", "shard", "offset", "rows", "columns"]
+_OPEN_SHARDS = 128  # each holds a file descriptor
 
 
-def pack_images(images: pd.DataFrame, image_size: int, folder: Path) -> tuple[pd.DataFrame, int]:
-    """`images` with each one's place in the shards of `folder`, and the number that had to be decoded."""
+def pack_images(images: pd.DataFrame, framing: Framing, shards: Path) -> tuple[pd.DataFrame, int]:
+    """The index of the shards, a row a view, once they hold `images`; and how many images had to be decoded."""
+    folder = shards / framing.name
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         for abandoned in folder.glob(f"{DRAFT_PREFIX}*"):
             discard(abandoned)
         indexes = [read_table(path) for path in sorted(folder.glob("*/index.parquet"))]
         known = {content for index in indexes for content in index.content_hash.tolist()}
-        new = images[~images.content_hash.isin(known)].drop_duplicates("content_hash")
-        step = max(1, _SHARD_BYTES // (3 * image_size**2))
-        indexes += [_write_shard(new[start : start + step], image_size, folder) for start in range(0, len(new), step)]
-    return images.merge(pd.concat(indexes), on="content_hash", how="left"), len(new)
+        new = images[[content not in known for content in images.content_hash.tolist()]].drop_duplicates("content_hash")
+        views = np.cumsum([len(framing.views(*size)) for size in zip(new.width, new.height, strict=True)], dtype=int)
+        for _, own in new.groupby(views * 3 * framing.image_size**2 // _SHARD_BYTES):
+            indexes.append(_write_shard(own, framing, folder))
+    return pd.concat(indexes, ignore_index=True), len(new)
 
 
-def _write_shard(images: pd.DataFrame, image_size: int, folder: Path) -> pd.DataFrame:
+def _write_shard(images: pd.DataFrame, framing: Framing, folder: Path) -> pd.DataFrame:
     name, rows = fingerprint(images.content_hash.tolist()), []
     with publishing(folder / name) as draft:
         draft.mkdir()
         with (draft / "pixels.bin").open("wb") as file:
-            for pictures in load_pictures(images.content_hash.tolist(), images.path.tolist(), image_size):
-                for content, pixels, _ in pictures:
-                    rows.append((content, name, file.tell(), *pixels.shape[:2]))
+            for pictures in load_pictures(images.content_hash.tolist(), images.path.tolist(), framing):
+                for content, pixels, _, window in pictures:
+                    rows.append((content, *window, name, file.tell(), *pixels.shape[:2]))
                     file.write(pixels.tobytes())
-        index = pd.DataFrame(rows, columns=_INDEX)
+        index = pd.DataFrame(rows, columns=[*VIEW, "shard", "offset", "rows", "columns"])
         write_table(draft / "index.parquet", index)
     return index
 
 
 class PackedImages:
-    """The pixels of the rows that `pack_images` returned."""
+    """The pixels of some rows of the index."""
 
-    def __init__(self, images: pd.DataFrame, folder: Path) -> None:
-        self._places = list(images[_INDEX[1:]].itertuples(index=False))
-        self._shard = cache(lambda name: np.memmap(folder / name / "pixels.bin", np.uint8, mode="r"))
+    def __init__(self, views: pd.DataFrame, folder: Path) -> None:
+        numbers, names = pd.factorize(views.shard)
+        self._places = np.column_stack([numbers, views[["offset", "rows", "columns"]].to_numpy()])
+        self._shard = lru_cache(_OPEN_SHARDS)(lambda number: _mapped(folder / names[number] / "pixels.bin"))
 
     def __getitem__(self, position: int) -> np.ndarray:
-        shard, offset, rows, columns = self._places[position]
-        return self._shard(shard)[offset : offset + rows * columns * 3].reshape(rows, columns, 3)
+        shard, offset, rows, columns = self._places[position].tolist()
+        return np.frombuffer(self._shard(shard), np.uint8, rows * columns * 3, offset).reshape(rows, columns, 3)
+
+    def read_ahead(self, positions: Iterable[int]) -> None:
+        """Have the system fetch these in the background, which hides the disk when the shards outgrow memory."""
+        for shard, offset, rows, columns in self._places[list(positions)].tolist():
+            slack = offset % mmap.PAGESIZE
+            self._shard(shard).madvise(mmap.MADV_WILLNEED, offset - slack, rows * columns * 3 + slack)
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -2,25 +2,35 @@
 
 import copy
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from detection_assets.inference.devices import Hardware
 from detection_assets.inference.torch_engine import place
-from detection_assets.models.base import Detector
-from detection_assets.training.augment import augment
+from detection_assets.models.base import Detector, Targets
+from detection_assets.training import ranks
+from detection_assets.training.augment import Canvas, augment
 from detection_assets.training.muon import Muon
 from detection_assets.training.pack import Batch
+from detection_assets.training.schedule import Moment
 
-# The recipe; docs/models.md says how it was chosen.
-WARMUP = 0.05  # of the budget
-FINAL_RATE = 0.02  # of the peak
-MOSAIC_SHARE, MOSAIC_UNTIL = 0.7, 0.8  # of the images, and of the budget
-BACKBONE_RATE = 0.12  # of the learning rate, where the backbone is pretrained
 WEIGHT_DECAY = 0.05
 _EAGER_STEPS = 3  # before a graph is recorded, so that cuDNN and the optimisers have set themselves up
+
+
+class _Loss(nn.Module):
+    """DistributedDataParallel shares the gradients of a module's `forward` alone."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, images: Tensor, targets: Targets) -> Tensor:
+        return self.detector.loss(images, targets)
 
 
 class Stepper:
@@ -28,76 +38,81 @@ class Stepper:
         self.detector, self.hardware = place(detector, hardware.device).train(), hardware
         self.averaged = copy.deepcopy(detector).eval().requires_grad_(False)
         self.pieces = 1  # how many parts a batch is cut into, to fit in memory
-        self.replays = hardware.device.type == "cuda" and detector.fixed_shapes
+        self.replays = hardware.device.type == "cuda" and detector.fixed_shapes and ranks.count() == 1
+        self._loss: nn.Module = _Loss(detector)
+        if ranks.count() > 1:
+            self._group: Any = distributed.new_group(backend="nccl" if hardware.device.type == "cuda" else "gloo")
+            self._loss = DistributedDataParallel(
+                self._loss, process_group=self._group, broadcast_buffers=False, find_unused_parameters=True
+            )
         self._peak_rate = detector.card.settings.learning_rate * effort
-        self._mosaic = MOSAIC_SHARE if effort > 0.5 else 0  # a short warm start has no time to recover from it
         # Tensors, so that a recorded graph reads their new values.
         self._mosaic_share, self._average_rate = (torch.zeros((), device=hardware.device) for _ in range(2))
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
         self.optimisers = self._make_optimisers()
-        self._pairs = list(zip(*(self._moving(model) for model in (self.averaged, detector)), strict=True))
+        self._averages, self._currents = self._moving(self.averaged), self._moving(detector)
         self._graph: tuple[torch.cuda.CUDAGraph, Batch, Tensor] | None = None
         self._eager_steps = 0
+        self._canvas: Canvas | None = None
 
     def _moving(self, model: Detector) -> list[Tensor]:
         frozen = {name for name, parameter in self.detector.named_parameters() if not parameter.requires_grad}
-        return [
-            tensor for name, tensor in model.state_dict().items() if tensor.is_floating_point() and name not in frozen
-        ]
+        tensors = [*model.named_parameters(), *model.named_buffers()]  # unlike `state_dict`, tied weights come once
+        return [tensor.detach() for name, tensor in tensors if tensor.is_floating_point() and name not in frozen]
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
-        device, pretrained = self.hardware.device, self.detector.card.settings.pretrained
-        backbone = set(self.detector.backbone.parameters()) if pretrained else set()
+        shares = self.detector.rate_shares()
 
         def groups(parameters: list[Tensor]) -> list[dict[str, Any]]:
-            shares = {BACKBONE_RATE: [each for each in parameters if each in backbone]}
-            shares.setdefault(1.0, []).extend(each for each in parameters if each not in backbone)
+            by_share = defaultdict(list)
+            for parameter in parameters:
+                by_share[shares.get(parameter, 1.0)].append(parameter)
             return [
-                {"params": own, "share": share, "lr": torch.zeros((), device=device)}
-                for share, own in shares.items()
-                if own
+                {"params": own, "share": share, "lr": torch.zeros((), device=self.hardware.device)}
+                for share, own in by_share.items()
             ]
 
         # Muon takes the dense convolutions; depthwise filters, stems and narrow outputs are not matrices that it suits.
-        convolutions = [layer for layer in self.detector.modules() if isinstance(layer, torch.nn.Conv2d)]
-        matrices = {layer.weight for layer in convolutions if min(layer.weight.shape[:2]) >= 16}
+        convolutions = [layer for layer in self.detector.modules() if isinstance(layer, nn.Conv2d)]
+        matrices = {
+            layer.weight for layer in convolutions if self.detector.uses_muon and min(layer.weight.shape[:2]) >= 16
+        }
         for_muon = groups([parameter for parameter in self._parameters if parameter in matrices])
         for_adam = groups([parameter for parameter in self._parameters if parameter not in matrices])
-        return [
-            Muon(for_muon, WEIGHT_DECAY, self.hardware.dtype),
-            torch.optim.AdamW(for_adam, betas=(0.9, 0.99), weight_decay=0, fused=True, capturable=self.replays),
-        ]
+        adam = torch.optim.AdamW(for_adam, betas=(0.9, 0.99), weight_decay=0, fused=True, capturable=self.replays)
+        return [Muon(for_muon, WEIGHT_DECAY), adam] if for_muon else [adam]
 
-    def __call__(self, batch: Batch, progress: float, step: int) -> Tensor:
-        """Learn from a batch, when `progress` of the budget is spent. Returns the loss, still on the device."""
-        rate = min((progress + 1e-3) / WARMUP, 1) * (
-            FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
-        )
+    def __call__(self, batch: Batch, moment: Moment) -> Tensor:
+        """Learn from a batch. Returns the loss, still on the device."""
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
-                group["lr"].fill_(self._peak_rate * group["share"] * rate)
-        self._mosaic_share.fill_(self._mosaic * (progress < MOSAIC_UNTIL))
-        self._average_rate.fill_(1 / (1 + 0.05 * step))  # the mean of about the last 5% of the steps
+                group["lr"].fill_(self._peak_rate * group["share"] * moment.rate)
+        self._mosaic_share.fill_(moment.mosaic)
+        self._average_rate.fill_(moment.averaging)
+        if moment.canvas != self._canvas:  # a graph has fixed shapes
+            self._canvas, self._graph, self._eager_steps = moment.canvas, None, 0
         while True:
             try:
                 return self._replay(batch) if self.replays else self._step(batch)
             except torch.OutOfMemoryError:
-                if self.pieces >= len(batch.images):
+                if self.pieces >= len(batch.images) or ranks.count() > 1:  # ranks must keep in step
                     raise
             self.pieces, self._graph, self._eager_steps = 2 * self.pieces, None, 0
             torch.cuda.empty_cache()
 
     def _step(self, batch: Batch) -> Tensor:
         self.detector.zero_grad()
-        images, targets = augment(batch, self.detector.card.settings.augment, self._mosaic_share)
+        images, targets = augment(batch, self.detector.card.settings.augment, self._mosaic_share, self._canvas)
         # float16 needs its gradients scaled up to be represented; clipping takes the scale out again.
         scale = 256.0 if self.hardware.dtype == torch.float16 else 1.0
         total, size = images.new_zeros(()), math.ceil(len(images) / self.pieces)
         for part in (slice(start, start + size) for start in range(0, len(images), size)):
             with self.hardware.autocast():
-                loss = self.detector.loss(images[part], targets.of_images(part)) * (len(images[part]) / len(images))
+                loss = self._loss(images[part], targets.of_images(part)) * (len(images[part]) / len(images))
             (loss * scale).backward()
             total += loss.detach()
+        if ranks.count() > 1:
+            distributed.all_reduce(total.div_(ranks.count()), group=self._group)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         torch._foreach_mul_(gradients, (10 / norm).clamp(max=1 / scale))
@@ -106,10 +121,9 @@ class Stepper:
                 gradient.nan_to_num_(0, 0, 0)
         for optimiser in self.optimisers:
             optimiser.step()
-        averaged, current = map(list, zip(*self._pairs, strict=True))
-        changes = torch._foreach_sub(current, averaged)
+        changes = torch._foreach_sub(self._currents, self._averages)
         torch._foreach_mul_(changes, self._average_rate)
-        torch._foreach_add_(averaged, changes)
+        torch._foreach_add_(self._averages, changes)
         return total
 
     def _replay(self, batch: Batch) -> Tensor:
@@ -126,6 +140,11 @@ class Stepper:
             held.copy_(tensor)
         graph.replay()
         return loss.clone()
+
+    def share_statistics(self) -> None:
+        """Give every rank the batch statistics of rank 0, whose model is the one that is kept."""
+        for buffer in self.averaged.buffers() if ranks.count() > 1 else ():
+            distributed.broadcast(buffer, 0, group=self._group)
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed training needs."""

@@ -81,7 +81,17 @@ def test_warnings(data, tmp_path):
     voc_image(data.settings.path, "twin2", seed=1)
     found = failures(write_project(tmp_path, path="data", models={"m": {"image_size": 320}}), blocking=False)
     assert set(found) == {"no_duplicates", "class_names", "classes_in_splits", "object_sizes"}
-    assert found["object_sizes"].offenders == [{"model": "m", "image_size": 320, "too_small": "19%"}]
+    assert found["object_sizes"].offenders == [
+        {"model": "m", "image_size": 320, "too_small": "19%", "advice": "raise `image_size`"}
+    ]
+
+
+def test_tiles_are_suggested_for_small_objects_in_large_photos(tmp_path):
+    for number in range(12):
+        voc_image(tmp_path / "data", f"{number}", voc_object(box=(1, 1, 9, 9)), size=(1000, 100))
+    whole, tiled = (write_project(tmp_path, path="data", models={"m": {key: 320}}) for key in ("image_size", "tile"))
+    assert failures(whole, blocking=False)["object_sizes"].summary.endswith("set `tile: 320`")
+    assert "object_sizes" not in failures(tiled, blocking=False)
 
 
 def test_a_split_list_that_is_cut_short_is_shrinkage(data):

@@ -2,9 +2,7 @@
 
 import json
 import signal
-import socket
 import subprocess
-import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
@@ -15,15 +13,16 @@ import pytest
 from detection_assets.formats import demo
 from detection_assets.release.registry import Registry
 from detection_assets.settings.project import create_project
-from detection_assets_tests.support import SCRIPTS, TINY, command, materialise_command, serving, write_project
-
-
-def wait_for(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.5)
-    return result
+from detection_assets_tests.support import (
+    SCRIPTS,
+    TINY,
+    command,
+    free_port,
+    materialise_command,
+    serving,
+    wait_for,
+    write_project,
+)
 
 
 @contextmanager
@@ -31,8 +30,7 @@ def dagster_dev(folder):
     for path in create_project(folder / "starter"):
         if path.name != "detection.yaml":
             path.replace(folder / path.name)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def ready():
         with suppress(OSError):

@@ -33,6 +33,17 @@ def test_paths_start_at_the_project_file(tmp_path, monkeypatch):
         ("{path: x, models: {m: {epochs: 1, minutes: 1}}}", "not both"),
         ("{path: x, models: {m: {epochs: 0}}}", "epochs: .*greater than or equal to 1"),
         ("{path: x, models: {m: {image_size: 300}}}", "image_size: .*multiple of 32"),
+        ("{path: x, models: {m: {devices: 3, batch_size: 8}}}", "multiple of `devices`"),
+        ("{path: x, models: {m: {tta: true, augment: false}}}", "`tta` needs"),
+        ("{path: x, models: {m: {weights: a.safetensors}}}", "`weights` needs the `backbone`"),
+        ("{path: x, models: {m: {kind: huggingface}}}", "checkpoint: Field required"),
+        ("{path: x, models: {m: {kind: huggingface, checkpoint: a/b, size: small}}}", "do not apply"),
+        ("{path: x, models: {a: {}, m: {kind: ensemble, members: [a, b]}}}", "different ones of a"),
+        ("{path: x, models: {a: {}, m: {kind: ensemble, members: [a, m]}}}", "different ones of a"),
+        ("{path: x, models: {m: {search: {space: {seed: [1]}}}}}", "a budget"),
+        ("{path: x, models: {m: {search: {trials: 2, space: {rate: [1]}}}}}", "cannot hold `rate`"),
+        ("{path: x, models: {m: {search: {trials: 2, space: {image_size: [64, 70]}}}}}", "holds 70"),
+        ("{path: x, models: {m: {search: {trials: 2, space: {seed: {min: 3, max: 1}}}}}}", "under `max`"),
         ("{path: x, models: {m: {weights: w.pt}}}", "safetensors"),
         ("{path: x, models: {m: {kind: yolo_v1, backbone: darknet, pretrained: true}}}", "no published weights"),
         ("{path: x, models: {masks: {}}}", "takes the name"),
@@ -71,3 +82,23 @@ def test_adding_keeps_comments_and_init_overwrites_nothing(tmp_path):
 def test_the_checkouts_project_is_the_starter(tmp_path):
     for path in create_project(tmp_path / "new"):
         assert path.read_text() == (Path(__file__).parents[2] / path.name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "gpu", "expected"),
+    [
+        ({}, False, ("mobilenetv4_conv_small.e2400_r224_in1k", 64)),
+        ({}, True, ("convnext_atto.d2_in1k", 96)),
+        ({"size": "small", "channels": 32}, True, ("mobilenetv4_conv_small.e2400_r224_in1k", 32)),
+        ({"size": "large", "backbone": "resnet18"}, False, ("resnet18", 128)),
+    ],
+)
+def test_a_size_fills_in_what_is_unset(given, gpu, expected):
+    sized = GridSettings(**given).sized(gpu=gpu)
+    assert (sized.backbone, sized.channels) == expected
+
+
+def test_a_search_leaves_a_runs_override_alone():
+    settings = GridSettings(search={"space": {"seed": [1, 2], "epochs": [1, 2]}, "trials": 2})
+    assert list(settings.overridden({"epochs": 5}).search.space) == ["seed"]
+    assert settings.overridden({"epochs": 5, "seed": 7}).search is None

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torchvision.ops import roi_align
 
-from detection_assets.training.augment import augment
+from detection_assets.training.augment import Canvas, augment
 from detection_assets_tests.models.builders import batch
 
 
@@ -17,10 +17,11 @@ def corner_pieces():
     return made
 
 
+@pytest.mark.parametrize("canvas", [None, Canvas(48, 56, 0.9)])
 @pytest.mark.parametrize("seed", range(20))
-def test_box_mask_and_class_follow_the_pixels(seed):
+def test_box_mask_and_class_follow_the_pixels(seed, canvas):
     torch.manual_seed(seed)
-    images, targets = augment(corner_pieces(), ["mosaic", "zoom", "flip", "flip_vertical"], torch.tensor(0.7))
+    images, targets = augment(corner_pieces(), ["mosaic", "zoom", "flip", "flip_vertical"], torch.tensor(0.7), canvas)
     image, slot = targets.valid.nonzero().T
     boxes = targets.boxes[image, slot]
     seen = roi_align(images, torch.cat([image[:, None], boxes], dim=1), 20, aligned=True)

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,25 +16,15 @@ from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import save_tensors
 from detection_assets.models.grid.detector import Grid
 from detection_assets.models.kinds import KINDS, design_card
-from detection_assets.pipeline.model import ModelStages
 from detection_assets.settings.models import YoloV1Settings
 from detection_assets.training.checkpoints import Checkpoints
 from detection_assets.training.muon import orthogonalise
-from detection_assets.training.pack import Pack, write_pack
+from detection_assets.training.pack import write_pack
 from detection_assets.training.progress import Progress
 from detection_assets.training.recipe import Fitting, fit, inherit, warm_effort
+from detection_assets.training.schedule import moment
 from detection_assets_tests.models.builders import card
-from detection_assets_tests.support import TINY, read, run_data, write_project
-
-
-def stages_for(folder, shapes, **settings):
-    data = write_project(folder, path=str(shapes), models={"m": TINY | settings})
-    run_data(data)
-    return ModelStages(data, "m")
-
-
-class Killed(BaseException):
-    pass
+from detection_assets_tests.support import Killed, read, stages_for
 
 
 @pytest.mark.parametrize(("kind", "step"), [("grid", 12), ("grid", 15), ("yolo_v1", 12), ("mask_rcnn", 12)])
@@ -138,8 +129,29 @@ def test_a_warm_start_follows_added_and_reordered_classes(tmp_path, kind, name, 
 
 def test_orthogonalising_evens_out_singular_values():
     torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalise(torch.randn(2, 40, 8) * torch.logspace(0, 1.5, 8), torch.float32))
+    values = torch.linalg.svdvals(orthogonalise(torch.randn(2, 40, 8) * torch.logspace(0, 1.5, 8)))
     assert 0.6 < values.min() < values.max() < 1.25
+
+
+@pytest.mark.parametrize("shape", [(16, 144), (96, 32)])
+def test_orthogonalising_equals_the_published_iteration(shape):
+    torch.manual_seed(0)
+    matrix = torch.randn(shape[0], 4) @ torch.randn(4, shape[1]) + 0.01 * torch.randn(shape)  # nearly of low rank
+    expected = matrix.double() / matrix.norm()
+    for _ in range(5):
+        gram = expected @ expected.T
+        expected = 3.4445 * expected + (-4.7750 * gram + 2.0315 * gram @ gram) @ expected
+    assert torch.allclose(orthogonalise(matrix[None])[0], expected.float(), atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("progress", "epoch", "canvas", "mosaic"),
+    [(0, 0, (192, 224, 0.55), 0), (0.5, 30, (256, 288, 0.75), 0.7), (0.9, 54, (352, 384, 1), 0)],
+)
+def test_images_grow_and_mosaic_comes_and_goes(progress, epoch, canvas, mosaic):
+    pack = SimpleNamespace(card=card(size=416), mean_size=(385, 343))
+    now = moment(pack, progress, 0, epoch, starts_small=True)
+    assert (now.canvas, now.mosaic) == (canvas, mosaic)
 
 
 def test_grid_learns_boxes_masks_and_attributes(trained):
@@ -156,7 +168,7 @@ def test_yolo_v1_overfits_eight_images(real_data, tmp_path):
     eight = replace(eight, images=eight.images.assign(content_hash=eight.images.image_id))
     own = design_card(YoloV1Settings(image_size=128, epochs=50, augment=[]), eight)
     write_pack(own, eight, tmp_path / "shards", tmp_path)
-    fit(Fitting(Pack(own, tmp_path, eight, tmp_path / "shards"), eight, tmp_path / "shards"), tmp_path, Progress())
+    fit(Fitting(own, tmp_path, eight.images, eight, tmp_path / "shards"), tmp_path, Progress())
     trial = Trial(eight, Predictor(tmp_path).predict_listed(eight.images))
     assert coco.precisions(coco.evaluate(trial))[0, ..., 0].mean() >= 0.9
 

@@ -1,27 +1,31 @@
 """The grid detector's loss and decoding."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from detection_assets.models import nms
-from detection_assets.models.backbones import Backbone
+from detection_assets.models.backbones import Backbone, needs_square_input
 from detection_assets.models.base import Detector, Targets
 from detection_assets.models.grid.instances import DETAIL_STRIDE, InstanceHead, Maps
 from detection_assets.models.grid.network import Head, Neck
 from detection_assets.models.grid.targets import STRIDES, Cells, assign
 from detection_assets.models.layers import paired_iou
 from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import GridSettings
+from detection_assets.settings.models import GridSettings, ModelSettings
 
 IOU_WEIGHT, DISTANCE_WEIGHT = 6.0, 1.5  # beside the class loss
 INSTANCES_AN_IMAGE = 12  # sampled at each step for the mask and attribute losses
 
 
 class Grid(Detector):
+    starts_small = True
+
     def __init__(self, card: ModelCard, *, pretrained: bool = False) -> None:
         super().__init__(card)
-        assert isinstance(card.settings, GridSettings)
+        assert isinstance(card.settings, GridSettings) and card.settings.channels
         channels = card.settings.channels
         self.backbone = backbone = Backbone(card, (DETAIL_STRIDE, *STRIDES), pretrained=pretrained)
         self.neck = Neck(backbone.channels[1:], channels)
@@ -73,6 +77,10 @@ class Grid(Detector):
                 maps, image, boxes[chosen].detach(), cell_features[chosen], targets, slots[chosen], weights
             )
         return total
+
+    @staticmethod
+    def design(settings: ModelSettings) -> dict[str, Any]:
+        return {"square_input": needs_square_input(settings.backbone)}
 
     @staticmethod
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:

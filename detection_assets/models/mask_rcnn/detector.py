@@ -3,16 +3,20 @@
 torchvision's own forward pass wants a full-size array for each object, so its stages are called one by one.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 
+from detection_assets.models.backbones import needs_square_input
 from detection_assets.models.base import Detector, Targets
 from detection_assets.models.layers import AttributeHead, weighted_mean
 from detection_assets.models.mask_rcnn.network import build
 from detection_assets.settings.card import ModelCard
+from detection_assets.settings.models import ModelSettings
 
 MASKS_AN_IMAGE = 12  # sampled at each step
 
@@ -105,9 +109,8 @@ class MaskRcnn(Detector):
         return total
 
     @staticmethod
-    def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """There is no cell grid: every object is matched to its best anchors."""
-        return targets.boxes.new_zeros(len(targets.boxes), 0), targets.valid
+    def design(settings: ModelSettings) -> dict[str, Any]:
+        return {"square_input": settings.backbone != "coco" and needs_square_input(settings.backbone)}
 
     def class_rows(self) -> dict[str, tuple[int, int]]:
         layers = {

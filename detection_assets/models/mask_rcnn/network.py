@@ -29,7 +29,7 @@ def anchor_sizes(card: ModelCard, levels: int) -> tuple[tuple[float, ...], ...]:
 
 def build(card: ModelCard, *, pretrained: bool) -> tuple[nn.Module, nn.Module, Any]:
     """The backbone (which takes pixels from 0 to 255), its pyramid, and the model whose heads follow them."""
-    assert isinstance(card.settings, MaskRcnnSettings)
+    assert isinstance(card.settings, MaskRcnnSettings) and card.settings.channels
     classes = len(card.classes) + 1  # 0 is background
     caps = {
         "box_score_thresh": MIN_SCORE,

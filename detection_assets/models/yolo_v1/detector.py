@@ -1,5 +1,7 @@
 """YOLOv1's loss and decoding."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from detection_assets.models.layers import paired_iou
 from detection_assets.models.yolo_v1.network import ConvHead, Darknet, DenseHead
 from detection_assets.models.yolo_v1.targets import encode, split, squared, to_xyxy
 from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import YoloV1Settings
+from detection_assets.settings.models import ModelSettings, YoloV1Settings
 
 LAMBDA_COORD, LAMBDA_NOOBJ = 5.0, 0.5
 
@@ -65,6 +67,10 @@ class YoloV1(Detector):
     def loss(self, images: Tensor, targets: Targets) -> Tensor:
         wanted, _ = self.encode_cells(self.card, targets, (images.shape[2], images.shape[3]))
         return yolo_loss(self._predict(images), wanted, len(self.card.classes))
+
+    @staticmethod
+    def design(settings: ModelSettings) -> dict[str, Any]:
+        return {"square_input": True}
 
     @staticmethod
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,51 @@
+"""Which parts of an image a network sees: the whole, or overlapping tiles as well."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from detection_assets.geometry.boxes import fit_size
+
+Window = tuple[int, int, int, int]  # xyxy, in the original image
+
+_EDGE = 0.01  # of a tile: a box that ends this near its edge may go on beyond it
+
+
+class Framing(NamedTuple):
+    image_size: int
+    tile: int | None = None
+    overlap: float = 0.25
+
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, self)) if self.tile else str(self.image_size)
+
+    def views(self, width: int, height: int) -> list[tuple[Window, tuple[int, int]]]:
+        """Each window, and the (width, height) that it is resized to. Tiles come with the whole, for large objects."""
+        whole = (0, 0, width, height), fit_size(width, height, self.image_size)
+        if not self.tile:
+            return [whole]
+        across, down = min(self.tile, width), min(self.tile, height)
+        size = fit_size(across, down, max(1, round(max(across, down) * self.image_size / self.tile)))
+        tiles = [((x, y, x + across, y + down), size) for y in self._starts(height) for x in self._starts(width)]
+        return [whole, *tiles] if len(tiles) > 1 else tiles
+
+    def doubts(self, boxes: np.ndarray, windows: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of boxes in `windows` of images of `sizes`: which an edge cuts, and which another view sees better.
+
+        What is shorter than the overlap is whole in some tile, so neither a piece nor the shrunken image is needed.
+        """
+        assert self.tile
+        inner = windows != np.hstack([np.zeros_like(sizes), sizes])
+        at_edge = inner & (np.abs(boxes - windows) <= _EDGE * self.tile)
+        cut = at_edge[:, :2] | at_edge[:, 2:]
+        short = boxes[:, 2:] - boxes[:, :2] < (self.overlap - 3 * _EDGE) * self.tile
+        shrunken = (windows[:, 2:] - windows[:, :2]).max(axis=1) > self.tile
+        return cut.any(axis=1), (cut & short).any(axis=1) | (shrunken & short.all(axis=1))
+
+    def _starts(self, length: int) -> list[int]:
+        assert self.tile
+        slack = max(0, length - self.tile)
+        steps = math.ceil(slack / math.floor(self.tile * (1 - self.overlap)))
+        return np.linspace(0, slack, steps + 1).round().astype(int).tolist()

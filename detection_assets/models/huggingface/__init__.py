@@ -1,0 +1,1 @@
+"""Detectors that transformers loads, such as D-FINE, RT-DETR and DETR."""

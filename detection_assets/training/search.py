@@ -1,0 +1,183 @@
+"""Trying settings with Optuna, on val or by cross-validation. The test split is never given to it."""
+
+import json
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.samplers import RandomSampler, TPESampler
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from detection_assets.datasets.dataset import Dataset
+from detection_assets.errors import UserError
+from detection_assets.models.kinds import design_card
+from detection_assets.settings.models import NetworkSettings
+from detection_assets.settings.search import Range, Search
+from detection_assets.store.atomic import discard, write_text
+from detection_assets.store.fingerprints import fingerprint
+from detection_assets.training.pack import write_pack
+from detection_assets.training.progress import Progress
+from detection_assets.training.recipe import Fitting, fit
+
+_RANDOM_TRIALS = 5  # before the sampler starts to model the results
+_TRIALS_BEFORE_PRUNING = 3
+_REPEATS = 100  # in a row, after which the space counts as used up
+_MARKS = 5  # trials are compared at each fifth of their budgets, from the second
+
+
+@dataclass(frozen=True)
+class Searching:
+    settings: NetworkSettings
+    train: Dataset
+    val: Dataset
+    shards: Path
+    folder: Path  # what a killed search goes on from
+    gpu: bool
+
+
+def search(job: Searching, say: Callable[[str], None]) -> dict[str, Any]:
+    """Run the trials. Returns them, and the `winner`'s changes to the settings."""
+    plan = job.settings.search
+    assert plan
+    folds = cross_validation(job.train, plan.folds) if plan.folds else [(job.train, job.val)]
+    study, repeats = _study(job, plan), 0
+    while not _spent(plan, done := _done(study)) and repeats < _REPEATS:
+        seed = (job.settings.seed + len(study.get_trials(deepcopy=False))) % 2**32
+        study.sampler = RandomSampler(seed) if repeats else TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+        trial, started = study.ask(), time.monotonic()
+        changes = {name: _suggest(trial, job.settings, name, choices) for name, choices in plan.space.items()}
+        repeats = repeats + 1 if any(each.user_attrs["changes"] == changes for each in done) else 0
+        if repeats:  # the same settings would give the same result
+            study.tell(trial, state=TrialState.FAIL)
+            continue
+        say(f"Trial {len(done) + 1}: {json.dumps(changes)}")
+        outcome, ap = _run(job, trial, changes, folds, say)
+        for name, value in {"changes": changes, "outcome": outcome, "seconds": time.monotonic() - started}.items():
+            trial.set_user_attr(name, value)
+        if outcome == "complete":
+            study.tell(trial, ap)
+        else:
+            study.tell(trial, state=TrialState.PRUNED if outcome == "pruned" else TrialState.FAIL)
+        say(f"Trial {len(done) + 1}: {outcome}" + ("" if ap is None else f", AP {ap:.3f}"))
+    if not any(each.state == TrialState.COMPLETE for each in done):
+        raise UserError(f"No trial of the search finished. The first {done[0].user_attrs['outcome']}")
+    trials = [{"trial": number, "ap": each.value, **each.user_attrs} for number, each in enumerate(done, 1)]
+    return {"winner": study.best_trial.user_attrs["changes"], "trials": trials, "folds": plan.folds}
+
+
+def cross_validation(train: Dataset, count: int) -> list[tuple[Dataset, Dataset]]:
+    """Folds of the training split alone, so that val can still judge the winner. A group stays in one fold."""
+    images = train.images.assign(filled=train.images.image_id.isin(train.instances.image_id.unique()))
+    groups = images.groupby("group").agg(filled=("filled", "any"), order=("content_hash", "min"))
+    if groups.filled.sum() < count:
+        raise UserError(f"`search.folds` is {count}, but only {groups.filled.sum()} groups of images have objects.")
+    dealt = groups.sort_values(["filled", "order"]).assign(fold=np.arange(len(groups)) % count)
+    fold = train.images.group.map(dealt.fold)
+    return [
+        (train.of_images(train.images[fold != own]), train.of_images(train.images[fold == own])) for own in range(count)
+    ]
+
+
+def _study(job: Searching, plan: Search) -> optuna.Study:
+    """The first trial is the model's own settings, where the space holds them. An interrupted one is run again."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    job.folder.mkdir(parents=True, exist_ok=True)
+    discard(job.folder / "trials.log.lock")  # left by a kill; the store's own lock keeps other writers out
+    study = optuna.create_study(
+        storage=JournalStorage(JournalFileBackend(str(job.folder / "trials.log"))),
+        pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=0 if plan.folds else 2),
+        study_name="search",
+        direction="maximize",
+        load_if_exists=True,
+    )
+    if not study.trials:
+        own, first = job.settings.sized(gpu=job.gpu).model_dump(mode="json"), {}
+        for name, choices in plan.space.items():
+            if not isinstance(choices, Range) and own[name] in choices:
+                first[name] = choices.index(own[name])
+            elif isinstance(choices, Range) and own[name] is not None and choices.min <= own[name] <= choices.max:
+                first[name] = own[name]
+        study.enqueue_trial(first)
+    for interrupted in study.get_trials(states=[TrialState.RUNNING]):
+        study.enqueue_trial(interrupted.system_attrs.get("fixed_params", {}) | interrupted.params)
+        study.tell(interrupted.number, state=TrialState.FAIL)
+    return study
+
+
+def _done(study: optuna.Study) -> list[FrozenTrial]:
+    trials = study.get_trials(deepcopy=False)
+    return [trial for trial in trials if trial.state.is_finished() and "seconds" in trial.user_attrs]
+
+
+def _spent(plan: Search, done: list[FrozenTrial]) -> bool:
+    minutes = sum(trial.user_attrs["seconds"] for trial in done) / 60
+    return len(done) >= (plan.trials or math.inf) or minutes >= (plan.minutes or math.inf)
+
+
+def _suggest(trial: optuna.Trial, settings: NetworkSettings, name: str, choices: Range | list[Any]) -> Any:
+    if not isinstance(choices, Range):
+        return choices[trial.suggest_categorical(name, range(len(choices)))]  # by place, since a choice can be a list
+    schema = settings.model_json_schema()["properties"][name]
+    schema = schema.get("anyOf", [schema])[0]
+    if schema["type"] == "number":
+        return float(f"{trial.suggest_float(name, choices.min, choices.max, log=choices.log):.3g}")
+    step = schema.get("multipleOf", 1)
+    return trial.suggest_int(name, int(choices.min), int(choices.max), step=step, log=choices.log and step == 1)
+
+
+def _run(
+    job: Searching,
+    trial: optuna.Trial,
+    changes: dict[str, Any],
+    folds: list[tuple[Dataset, Dataset]],
+    say: Callable[[str], None],
+) -> tuple[str, float | None]:
+    """A trial's outcome and mean AP. Each training has one device, and no test-time augmentation."""
+    reported: dict[int, float] = {}
+
+    def report(mark: int, ap: float) -> None:
+        if mark not in reported:
+            reported[mark] = ap
+            trial.report(ap, mark)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+    def watch(share: float, ap: float) -> None:
+        if len(folds) == 1 and share < 1:
+            report(int(share * _MARKS), ap)
+
+    aps: list[float] = []
+    try:
+        settings = job.settings.overridden(changes | {"search": None, "devices": 1, "tta": False}).sized(gpu=job.gpu)
+        for number, (train, val) in enumerate(folds):
+            if aps:
+                report(number, statistics.mean(aps))
+            stem = job.folder / fingerprint(changes, number)
+            aps.append(_fold_ap(job, settings, train, val, stem, Progress(say, watch=watch)))
+    except optuna.TrialPruned:
+        return "pruned", list(reported.values())[-1]
+    except UserError as error:  # such as a learning rate at which the loss diverges
+        return f"failed: {error}", None
+    return "complete", statistics.mean(aps)
+
+
+def _fold_ap(
+    job: Searching, settings: NetworkSettings, train: Dataset, val: Dataset, stem: Path, progress: Progress
+) -> float:
+    result, checkpoint = stem.with_suffix(".json"), stem.with_suffix(".safetensors")
+    if not result.exists():
+        with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
+            card, folder = design_card(settings, train), Path(scratch)
+            write_pack(card, train, job.shards, folder)
+            facts = fit(Fitting(card, folder, train.images, val, job.shards, checkpoint=checkpoint), folder, progress)
+        write_text(result, json.dumps(facts["val_ap"]))
+        discard(checkpoint)
+    return json.loads(result.read_bytes())

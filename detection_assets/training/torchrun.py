@@ -1,0 +1,86 @@
+"""One training in several processes, under torchrun. Run as a module, this is one of them."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+
+from detection_assets.errors import UserError
+from detection_assets.training import ranks
+from detection_assets.training.progress import Progress
+from detection_assets.training.recipe import Fitting, fit
+
+# While open, it gives the module that each rank runs, and the variables by which its messages find their way back.
+Channel = AbstractContextManager[tuple[str, dict[str, str]]]
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def fit_on_ranks(job: Fitting, folder: Path, progress: Progress, channel: Channel | None = None) -> dict[str, Any]:
+    """`fit`, in as many processes as the card's `devices`. Without a channel, they print."""
+    count = job.card.settings.devices
+    with tempfile.TemporaryDirectory() as private, channel or nullcontext((__name__, {})) as (module, variables):
+        Path(private, "job").write_bytes(pickle.dumps((job, folder, progress.epochs_table)))
+        # They meet through files, because PyTorch's TCP store listens on every interface.
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={private}/agent"]
+        own = {
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
+            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+        }
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *meeting]
+        command = [*torchrun, "--local-addr=127.0.0.1", f"--log-dir={private}/logs", "-m", module, private]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | own | variables) as launcher:
+            try:
+                launcher.wait()
+            finally:
+                launcher.terminate()  # it passes that on to its ranks
+        if Path(private, "error").exists():
+            raise UserError(Path(private, "error").read_text("utf-8"))
+        if launcher.returncode:
+            raise UserError(f"Training on {count} devices failed; the cause is in the step's stderr.")
+        return json.loads(Path(private, "facts").read_bytes())
+
+
+def run_rank(say: Callable[[str], None]) -> None:
+    private = Path(sys.argv[1])
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    job, folder, epochs_table = pickle.loads((private / "job").read_bytes())  # written by `fit_on_ranks`, just now
+    distributed.init_process_group(
+        "gloo",
+        (private / "ranks").as_uri(),
+        timeout=timedelta(days=7),  # they may wait long for GPUs, and torchrun ends them all if one dies
+        world_size=int(os.environ["WORLD_SIZE"]),
+        rank=int(os.environ["RANK"]),
+    )
+    leads = ranks.number() == 0
+    try:
+        facts = fit(job, folder, Progress(say, epochs_table) if leads else Progress(lambda line: None, bar=False))
+    except UserError as error:
+        (private / "error").write_text(str(error), encoding="utf-8")
+        sys.exit(1)
+    if leads:
+        (private / "facts").write_text(json.dumps(facts))
+    distributed.destroy_process_group()
+
+
+def _end_with_parent() -> None:
+    """Standard input is a pipe that closes when the step's process ends, even by SIGKILL."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    run_rank(print)
