@@ -96,9 +96,11 @@ def _engine(card: ModelCard, folder: Path, name: EngineName, device: str, last_e
         return onnx_engine(folder / ONNX_FILE)
     from detection_assets.inference.devices import choose_hardware
     from detection_assets.inference.torch_engine import load_detector, torch_engine
+    from detection_assets.models.folding import fold_norms
 
     last = folder / "last.safetensors"
     detector = load_detector(card, last if last_epoch and last.exists() else folder / "weights.safetensors")
+    fold_norms(detector)
     return torch_engine(detector, choose_hardware(device, "float32"))  # so that results do not depend on the machine
 
 

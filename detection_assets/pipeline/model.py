@@ -21,6 +21,7 @@ from detection_assets.formats.base import numeric_ids
 from detection_assets.inference.predictor import ONNX_FILE, Predictor
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.pipeline.ensemble import assemble
+from detection_assets.pipeline.revisions import REVISIONS
 from detection_assets.pipeline.training import Training, trained_on
 from detection_assets.release.parity import compare_engines
 from detection_assets.settings.card import Card, ModelCard, network_folders, read_card
@@ -148,10 +149,11 @@ class ModelStages:
             unserved = shutil.ignore_patterns("facts.json", "epochs.parquet", "last.safetensors")
             shutil.copytree(model.folder, folder, ignore=unserved, dirs_exist_ok=True)
             card.write(folder)
-            obstacles = [
-                write_onnx(load_detector(ModelCard.read(network), network / "weights.safetensors"), network / ONNX_FILE)
-                for network in network_folders(folder)
-            ]
+            obstacles = []
+            for number, network in enumerate(network_folders(folder)):
+                detector = load_detector(ModelCard.read(network), network / "weights.safetensors")
+                graph = self.data.cache("graphs") / f"{self.name}.{number}.{REVISIONS['export']}.onnx"
+                obstacles.append(write_onnx(detector, network / ONNX_FILE, graph))
             if obstacle := next(filter(None, obstacles), None):
                 for unverified in folder.rglob(ONNX_FILE):
                     unverified.unlink()

@@ -50,7 +50,7 @@ def test_floors_hold_back_a_first_model_until_they_change(tmp_path, shapes):
 
 def test_an_export_that_differs_from_pytorch_cannot_win(tmp_path, shapes, trained, monkeypatch):
     someone_elses = trained.current("grid/export").folder / "model.onnx"
-    monkeypatch.setattr(export, "write_onnx", lambda detector, path: shutil.copy(someone_elses, path) and None)
+    monkeypatch.setattr(export, "write_onnx", lambda detector, path, graph: shutil.copy(someone_elses, path) and None)
     [decision] = run_all(write_project(tmp_path, path=str(shapes), models={"m": TINY}))
     assert (decision.decision, decision.reason) == ("rejected", "its ONNX export does not give PyTorch's detections")
 

@@ -2,25 +2,30 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 
 from detection_assets.errors import UserError
 from detection_assets.evaluation.trial import Trial
 from detection_assets.geometry.boxes import XYXY
+from detection_assets.inference.devices import choose_hardware
 from detection_assets.inference.predictor import Predictor, onnx_engine
-from detection_assets.inference.torch_engine import load_detector, save_tensors
+from detection_assets.inference.torch_engine import load_detector, save_tensors, torch_engine
+from detection_assets.models.grid.detector import Grid
 from detection_assets.models.kinds import KINDS
+from detection_assets.release import export
 from detection_assets.release.export import write_onnx
 from detection_assets.release.judge import holm, judge
 from detection_assets.release.parity import compare_engines
 from detection_assets.release.registry import Registry, Release, now
 from detection_assets.store.artifacts import Store
 from detection_assets_tests.models.builders import card
-from detection_assets_tests.support import detected, labelled, write
+from detection_assets_tests.support import Killed, detected, labelled, write
 
 
 def finder(images=100, **found):
@@ -120,7 +125,7 @@ def test_an_export_that_finds_nothing_gives_empty_rows(tmp_path, kind):
     weights = KINDS[kind](own).state_dict()
     weights["head.logits.bias" if kind == "grid" else "head.output.bias"].fill_(-20)
     save_tensors(weights, tmp_path / "w")
-    assert write_onnx(load_detector(own, tmp_path / "w"), tmp_path / "m.onnx") is None
+    assert write_onnx(load_detector(own, tmp_path / "w"), tmp_path / "m.onnx", tmp_path / "graph.onnx") is None
     assert {
         len(values) for values in onnx_engine(tmp_path / "m.onnx")(np.zeros((3, 64, 64, 3), np.uint8)).values()
     } == {0}
@@ -131,3 +136,17 @@ def test_parity_fails_on_moved_boxes():
     assert compare_engines(dataset, found, found, masks=False).passed
     assert not compare_engines(dataset, found, found.assign(x2=52.0), masks=False).passed
     assert not compare_engines(dataset, found, found.assign(score=0.5), masks=False).passed
+
+
+def test_a_traced_graph_serves_the_next_weights_but_not_another_architecture(tmp_path, monkeypatch):
+    images = np.random.default_rng(0).integers(0, 256, (1, 64, 96, 3), np.uint8)
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        detector = Grid(card(channels=16)).eval()
+        torch.nn.init.zeros_(detector.head.logits.bias)
+        expected = torch_engine(detector, choose_hardware("cpu", "float32"))(images)["score"]
+        export.write_onnx(detector, tmp_path / "model.onnx", tmp_path / "graph.onnx")
+        assert onnx_engine(tmp_path / "model.onnx")(images)["score"][:10] == pytest.approx(expected[:10], abs=1e-5)
+        monkeypatch.setattr(export, "_trace", Mock(side_effect=Killed))
+    with pytest.raises(Killed):
+        export.write_onnx(Grid(card(channels=24)).eval(), tmp_path / "model.onnx", tmp_path / "graph.onnx")

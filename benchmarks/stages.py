@@ -1,0 +1,48 @@
+"""Every stage and command as users run them, on the synthetic demo's images, and on ten times as many."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import dagster as dg
+import pandas as pd
+
+from benchmarks.common import SCRIPTS, materialise, measured, project
+from detection_assets.formats import demo
+
+
+def step_seconds():
+    """Of the latest run."""
+    with dg.DagsterInstance.get() as instance:
+        steps = instance.get_run_step_stats(instance.get_runs()[0].run_id)
+    return {step.step_key.rpartition("__")[2]: step.end_time - step.start_time for step in steps}
+
+
+def timings(folder, count):
+    demo.generate(folder / "data", count=count)
+    data = project(folder, path="data", models={"m": {"image_size": 128, "epochs": 2}})
+    whole, _, _ = measured(*materialise("*"))
+    seconds = step_seconds()
+    seconds |= {"the whole run": whole, "a run with nothing changed": measured(*materialise("*"))[0]}
+    retrained = {"ops": {"d__m__model": {"config": {"epochs": 1}}}}
+    measured(*materialise("*d/m/export"), "--config-json", json.dumps(retrained))
+    seconds["export, after retraining"] = step_seconds()["export"]
+    photo, coco = data.dataset().images.path[0], folder / "coco"
+    commands = {
+        "--help": ["--help"],
+        "sql": ["sql", "SELECT count(*) FROM instances"],
+        "predict, one image": ["predict", "d", photo],
+        "predict, every image": ["predict", "d", Path(photo).parent, "--coco", folder / "found.json"],
+        "score": ["score", folder / "data", folder / "found.json"],
+        "convert": ["convert", "d", coco, "--to", "coco"],
+        "add": ["add", folder / "data", "--name", "again"],
+    }
+    return seconds | {name: measured(SCRIPTS / "detection-assets", *words)[0] for name, words in commands.items()}
+
+
+if __name__ == "__main__":
+    columns = {}
+    for count in (300, 3000):
+        with tempfile.TemporaryDirectory() as folder:
+            columns[f"{count} images"] = timings(Path(folder), count)
+    print(pd.DataFrame(columns).round(2).to_string())
