@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Dagster reads dagster.yaml, which turns its telemetry off, from its home.
 export DAGSTER_HOME := $(CURDIR)/.dagster
 
-.PHONY: install demo test ui bench
+.PHONY: install demo test ui workers bench
 
 install: .venv/installed .dagster/dagster.yaml
 
@@ -21,6 +21,13 @@ test: install
 
 ui: install
 	$(BIN)/dagster dev --host 127.0.0.1
+
+# For a project with `executor: celery`. Ctrl-C stops all three.
+workers: install
+	redis-server --bind 127.0.0.1 --save '' --loglevel warning & \
+	$(BIN)/detection-assets worker --queue dagster & \
+	$(BIN)/detection-assets worker --queue gpu & \
+	wait
 
 bench: install .peers/installed
 	$(BIN)/python -m benchmarks.accuracy --peer-python .peers/bin/python

@@ -85,7 +85,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--datasets", nargs="+", default=list(DATASETS), choices=DATASETS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--seconds", nargs="*", type=float, default=[48, 88, 288], help="our training budgets")
+    parser.add_argument("--seconds", nargs="*", type=float, default=[50, 88, 288], help="our budgets, unless `epochs`")
     parser.add_argument("--model", type=json.loads, default={}, help="our model's settings, as JSON")
     parser.add_argument("--peer-python", help="the peers' interpreter; without it, only our side runs")
     parser.add_argument("--peer-seconds", type=float, default=300)
@@ -95,7 +95,7 @@ if __name__ == "__main__":
         for name, seed in itertools.product(options.datasets, options.seeds):
             folder = (options.keep or Path(scratch)).resolve() / f"{name}-{seed}"
             for budget in options.seconds:
-                model = options.model | {"minutes": budget / 60, "seed": seed}
+                model = ({} if "epochs" in options.model else {"minutes": budget / 60}) | options.model | {"seed": seed}
                 print(f"{name}, seed {seed}, ours: {ours(folder / f'ours-{budget:g}', name, model)}", flush=True)
             if options.peer_python:
                 result = peer(folder / "peer", name, options.peer_python, options.peer_seconds, seed)

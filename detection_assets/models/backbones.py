@@ -22,8 +22,8 @@ logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
 def download_error(name: str, error: Exception) -> UserError:
     return UserError(
         f"The pretrained weights of `{name}` could not be loaded ({type(error).__name__}: {str(error)[:200]}).\n"
-        "Run once with network access, which caches them; or set `weights:` to a local .safetensors file; "
-        "or choose another `backbone`; or set `pretrained: false` to start from random weights."
+        "Run once with network access, which caches them; or name this `backbone` and set `weights:` to a local "
+        ".safetensors file; or choose another; or set `pretrained: false` to start from random weights."
     )
 
 

@@ -175,7 +175,7 @@ class Training:
 def _has_gpu(settings: NetworkSettings) -> bool:
     from detection_assets.inference.devices import choose_hardware
 
-    return choose_hardware(settings.device).device.type == "cuda"
+    return choose_hardware(settings.device, "float32").device.type == "cuda"
 
 
 def trained_on(folder: Path) -> set[str]:
