@@ -12,6 +12,7 @@ from detection_assets.models.grid.targets import Cells, assign
 from detection_assets.models.kinds import KINDS
 from detection_assets_tests.models.builders import batch, card
 
+ON_BACKBONES = ["grid", "yolo_v1", "mask_rcnn"]
 BOXES = [[[4, 4, 30, 40], [20, 10, 60, 60]]] * 2
 
 
@@ -25,7 +26,7 @@ def noise(size=64):
     return torch.rand(2, 3, size, size) * 255
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ON_BACKBONES)
 @pytest.mark.parametrize("objects", [False, True])
 def test_the_loss_and_its_gradients_are_finite(kind, objects):
     detector = build(kind, instances=kind != "yolo_v1")
@@ -35,7 +36,7 @@ def test_the_loss_and_its_gradients_are_finite(kind, objects):
     assert all(parameter.grad.isfinite().all() for parameter in detector.parameters() if parameter.grad is not None)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ON_BACKBONES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_300_pixel_box_under_mixed_precision(kind, dtype):
     detector, images, targets = (

@@ -92,6 +92,18 @@ def test_known_classes_keep_their_rows_and_a_batch_without_objects_has_a_loss(df
     assert ours.train().loss(empty.images.permute(0, 3, 1, 2).float(), empty.targets()).isfinite()
 
 
+@pytest.mark.parametrize("name", ["dfine", DETR])
+def test_the_loss_and_detections_under_mixed_precision(dfine, name):
+    ours, made, losses = detector(name, ["cat", "dog"]), batch([[[4, 4, 30, 40], [20, 10, 60, 60]]] * 2), []
+    images = torch.rand(2, 3, 64, 64, generator=torch.manual_seed(0)) * 255
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            losses.append(ours.train().loss(images, made.targets()))
+            assert ours.eval()(images)["box"].dtype == torch.float32
+    assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.25)
+
+
 def test_dfine_goes_through_the_pipeline_and_is_served_without_its_checkpoint(tmp_path, shapes, dfine):
     data = project(tmp_path, shapes, "dfine", epochs=3, learning_rate=1e-3)
     assert [each.decision for each in run_all(data)] == ["promoted"]
