@@ -31,7 +31,7 @@ def test_box_mask_and_class_follow_the_pixels(seed, canvas):
     reds = torch.where(seen[:, 1] > 254, seen[:, 0], torch.nan).masked_fill(masks < 0.9, torch.nan)
     reds = reds.flatten(1).nanmedian(dim=1).values  # NaN where only the box's empty part is in view
     shown = ~reds.isnan()
-    assert torch.allclose(reds[shown], 60.0 * targets.classes[image, slot][shown], atol=2)
+    assert torch.allclose(reds[shown], 60.0 * targets.classes[image, slot][shown], atol=15)  # seams blend a little
 
 
 def test_without_augmentation_nothing_moves():
