@@ -17,12 +17,14 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.profile import framing_for
 from detection_assets.errors import UserError
 from detection_assets.models.kinds import design_card
 from detection_assets.settings.models import NetworkSettings
 from detection_assets.settings.search import Range, Search
 from detection_assets.store.atomic import discard, write_text
 from detection_assets.store.fingerprints import fingerprint
+from detection_assets.training.loop import batch_size_for, epochs_for
 from detection_assets.training.pack import write_pack
 from detection_assets.training.progress import Progress
 from detection_assets.training.recipe import Fitting, fit
@@ -99,7 +101,12 @@ def _study(job: Searching, plan: Search) -> optuna.Study:
         load_if_exists=True,
     )
     if not study.trials:
-        own, first = job.settings.sized(gpu=job.gpu).model_dump(mode="json"), {}
+        settings, images, first = job.settings.sized(gpu=job.gpu), len(job.train.images), {}
+        own = settings.model_dump(mode="json") | {
+            "image_size": framing_for(settings, job.train).image_size,
+            "batch_size": batch_size_for(settings, images),
+            "epochs": epochs_for(settings, images),
+        }
         for name, choices in plan.space.items():
             if not isinstance(choices, Range) and own[name] in choices:
                 first[name] = choices.index(own[name])

@@ -52,6 +52,12 @@ def test_weak_trials_are_pruned_and_a_failed_one_ends_only_itself(tmp_path, shap
     assert len(fits) == len(found["trials"]) == len(rates)  # none twice
 
 
+def test_the_first_trial_has_the_settings_that_the_data_would_have_chosen(tmp_path, shapes, fits):
+    plan = {"space": {"batch_size": list(range(2, 30)), "channels": {"min": 16, "max": 256}}, "trials": 1}
+    found = stages_for(tmp_path, shapes, search=plan).model().facts["search"]
+    assert found["winner"] == {"batch_size": 8, "channels": 64}
+
+
 def test_a_killed_search_goes_on_from_its_trial(tmp_path, shapes, fits, monkeypatch):
     plan = {"space": {"learning_rate": {"min": 0.001, "max": 0.1, "log": True}}, "trials": 4}
     stages, fit = stages_for(tmp_path, shapes, search=plan), search.fit
