@@ -102,7 +102,7 @@ def _study(job: Searching, plan: Search) -> optuna.Study:
     )
     if not study.trials:
         settings, images, first = job.settings.sized(gpu=job.gpu), len(job.train.images), {}
-        own = settings.model_dump(mode="json") | {
+        own: dict[str, Any] = settings.model_dump(mode="json") | {
             "image_size": framing_for(settings, job.train).image_size,
             "batch_size": batch_size_for(settings, images),
             "epochs": epochs_for(settings, images),
