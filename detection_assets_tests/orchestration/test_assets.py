@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import dagster as dg
 import pytest
@@ -80,7 +81,8 @@ def test_two_runs_at_once_train_one_model(tmp_path, shapes):
     write_project(tmp_path, path=str(shapes), models={"m": TINY})
     dg.DagsterInstance.get()  # its first use creates its database
     runs = [subprocess.Popen(materialise_command("*d/m/metrics"), stderr=subprocess.PIPE, text=True) for _ in range(2)]
-    logs = "".join(run.communicate()[1] for run in runs)
+    with ThreadPoolExecutor() as readers:  # both at once, or the lock's holder could block on its full pipe
+        logs = "".join(readers.map(lambda run: run.communicate()[1], runs))
     assert [run.returncode for run in runs] == [0, 0]
     assert logs.count("Epoch 1:") == 1
 
