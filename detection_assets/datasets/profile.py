@@ -22,8 +22,9 @@ def object_sides(objects: pd.DataFrame, tile: int | None = None) -> np.ndarray:
 
 def framing_for(settings: NetworkSettings, train: Dataset) -> Framing:
     """Without an `image_size`, tiles stay at their own resolution."""
-    usual = 640 if settings.kind == "huggingface" else suggested_image_size(train)  # what checkpoints were trained at
-    size = settings.image_size or (round_up(settings.tile, 32) if settings.tile else usual)
+    size = settings.image_size or (settings.tile and round_up(settings.tile, 32))
+    if not size:
+        size = 640 if settings.kind == "huggingface" else suggested_image_size(train)  # as checkpoints were trained
     return Framing(size, settings.tile, settings.tile_overlap)
 
 

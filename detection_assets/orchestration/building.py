@@ -8,7 +8,6 @@ from typing import Any
 import dagster as dg
 
 from detection_assets.errors import UserError
-from detection_assets.orchestration.locks import lock_key
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.reports.drawing import data_url
 from detection_assets.reports.pages import markdown_table
@@ -19,6 +18,10 @@ Body = Callable[[dg.AssetExecutionContext], Any]
 
 def identifier(name: str) -> str:
     return name.replace("-", "_")
+
+
+def lock_key(data: DatasetStages) -> str:
+    return f"{identifier(data.name)}_lock"
 
 
 def explaining(body: Body, context: dg.AssetExecutionContext) -> Any:
@@ -48,7 +51,7 @@ def stage_asset(
             description=" ".join((body.__doc__ or "").split()),
             group_name=identifier(data.name),
             kinds=kinds,
-            required_resource_keys={lock_key(data.name)},
+            required_resource_keys={lock_key(data)},
             **options,
         )
         def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:

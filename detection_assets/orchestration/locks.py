@@ -10,10 +10,6 @@ from filelock import FileLock
 from detection_assets.pipeline.data import DatasetStages
 
 
-def lock_key(dataset: str) -> str:
-    return f"{dataset.replace('-', '_')}_lock"
-
-
 @contextmanager
 def holding(data: DatasetStages, log: logging.Logger | None) -> Iterator[None]:
     data.store.claim()

@@ -3,10 +3,10 @@
 import dagster as dg
 
 from detection_assets.orchestration import automation
-from detection_assets.orchestration.building import explaining
+from detection_assets.orchestration.building import explaining, lock_key
 from detection_assets.orchestration.dataset_assets import data_assets, release_assets
 from detection_assets.orchestration.executors import executor_for
-from detection_assets.orchestration.locks import lock_key, lock_resource
+from detection_assets.orchestration.locks import lock_resource
 from detection_assets.orchestration.model_assets import model_assets
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.pipeline.model import ModelStages
@@ -29,7 +29,7 @@ def build_defs(project: Project) -> dg.Definitions:
         jobs=[automation.dataset_job(data) for data in datasets],
         schedules=[automation.dataset_schedule(data) for data in datasets if data.settings.schedule],
         sensors=[*sensors, *([automation.failure_sensor(project.webhook)] if project.webhook else [])],
-        resources={lock_key(data.name): lock_resource(data) if in_process else None for data in datasets},
+        resources={lock_key(data): lock_resource(data) if in_process else None for data in datasets},
         executor=executor_for(project.executor, datasets),
     )
 

@@ -28,7 +28,7 @@ def assemble(data: DatasetStages, name: str, settings: EnsembleSettings) -> Arti
     def make(folder: Path) -> Facts:
         cards = [ModelCard.read(model.folder) for model in models.values()]
         seen = set().union(*(trained_on(model.folder) for model in models.values()))
-        dataset = data.dataset()
+        dataset = data.dataset(objects_in="val")
         images = dataset.unseen(seen).split("val").images
         for own in predictions.values():
             images = images.merge(own.table("images"))
