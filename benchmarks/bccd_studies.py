@@ -12,7 +12,7 @@ from detection_assets.evaluation import analysis
 from detection_assets.evaluation.scoring import Scoring
 from detection_assets.formats.catalogue import write_dataset
 from detection_assets.geometry.boxes import XYXY, box_iou
-from detection_assets.pipeline.champion import crown
+from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.model import ModelStages
 
 
@@ -33,8 +33,8 @@ def suspects(folder, bccd, model):
     ]
     stages = trained(folder, replace(bccd, instances=instances.drop(removed)), "spoilt", model)
     thresholds, ranked = stages.current("metrics").facts["score_thresholds"], []
-    for trial in stages.trials(stages.current("predictions")).values():
-        for row in analysis.suspects(Scoring(trial, thresholds)).itertuples():
+    for eval_set in stages.eval_sets(stages.current("predictions")).values():
+        for row in analysis.suspects(Scoring(eval_set, thresholds)).itertuples():
             own = spoilt.loc[spoilt.image_id == row.image_id, XYXY].to_numpy()
             ranked.append(
                 (row.suspicion, row.score, (box_iou(own, np.array([row.x1, row.y1, row.x2, row.y2])) >= 0.5).any())
@@ -51,7 +51,7 @@ def warm_start(folder, bccd, model):
     """The champion trains on five sixths of train; then the rest arrives."""
     late = bccd.split("train").images.image_id[::6]
     stages = trained(folder, bccd.of_images(bccd.images[~bccd.images.image_id.isin(late)]), "before", model)
-    stages.export(), crown(stages.data)
+    stages.export(), promote_best(stages.data)
     stages = trained(folder, bccd, "after", model)
     warm, cold = (
         stages.current("model").table("epochs"),

@@ -23,8 +23,8 @@ from detection_assets.release.parity import compare_engines
 from detection_assets.settings.card import ModelCard
 from detection_assets.training.augment import augment
 from detection_assets.training.feed import Feed
-from detection_assets.training.pack import Pack
-from detection_assets.training.schedule import moment
+from detection_assets.training.schedule import schedule_at
+from detection_assets.training.train_set import TrainSet
 
 
 def bare_rate(stages, model):
@@ -32,9 +32,9 @@ def bare_rate(stages, model):
     card, data = ModelCard.read(model.folder), stages.data
     hardware, size = choose_hardware(card.settings.device, card.settings.precision), model.facts["batch_size"]
     images = data.dataset().split("train").images
-    pack = Pack(card, stages.parent(model, "targets").folder, images, data.cache("shards"))
-    batch = Feed(pack, size, hardware.device, fixed_shapes=False)[0]
-    canvas = moment(pack, 1, 0, 0, starts_small=False).canvas
+    train_set = TrainSet(card, stages.parent(model, "targets").folder, images, data.cache("shards"))
+    batch = Feed(train_set, size, hardware.device, fixed_shapes=False)[0]
+    canvas = schedule_at(train_set, 1, 0, 0, starts_small=False).canvas
     pixels, targets = augment(batch, card.settings.augment, torch.zeros((), device=hardware.device), canvas)
     detector = place(load_detector(card, model.folder / "weights.safetensors"), hardware.device).train()
     keep_freed_memory()

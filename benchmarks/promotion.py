@@ -7,7 +7,7 @@ import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.evaluation import coco
-from detection_assets.evaluation.trial import Trial
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.release.judge import judge
 
@@ -37,7 +37,7 @@ class World:
         found[XYXY] += (luck[:, :4] * 4 * np.exp(-0.3 * ease)[:, None]).clip(-25, 25)
         alarms = labels.assign(score=luck[:, 5] - 1)
         alarms[XYXY] += 100
-        return Trial(self.dataset, pd.concat([found[ease + luck[:, 6] > -1.5], alarms[luck[:, 7] > 0]]), masks=False)
+        return EvalSet(self.dataset, pd.concat([found[ease + luck[:, 6] > -1.5], alarms[luck[:, 7] > 0]]), masks=False)
 
     def epochs(self, skill, count=15):
         """Equally good epochs, as on a plateau, each sharing most of its luck with the one before."""
@@ -56,11 +56,11 @@ def skill_for(gain):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=200)
-    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--eval_sets", type=int, default=200)
     parser.add_argument("--resamples", type=int, default=200, help="the pipeline draws 1,000")
     options = parser.parse_args()
     better, worse = skill_for(0.05), skill_for(-0.01)
-    worlds = [World(np.random.default_rng([1, trial]), options.images) for trial in range(options.trials)]
+    worlds = [World(np.random.default_rng([1, eval_set]), options.images) for eval_set in range(options.eval_sets)]
 
     def wins(challenger, champion, earlier=0):
         return judge(challenger, champion, earlier=earlier, resamples=options.resamples).better
@@ -74,7 +74,7 @@ if __name__ == "__main__":
         print(f"{name}: promoted in {share:.1%}", flush=True)
 
     flattery = []
-    for world in worlds[: options.trials // 2]:
+    for world in worlds[: options.eval_sets // 2]:
         epochs, champion = world.epochs(0), world.model(0)
         aps = list(map(coco.mean_ap, epochs))
         flattery.append((max(aps) - aps[-1], wins(epochs[np.argmax(aps)], champion), wins(epochs[-1], champion)))
@@ -86,7 +86,7 @@ if __name__ == "__main__":
     )
 
     kept = []
-    for world in worlds[: options.trials // 2]:
+    for world in worlds[: options.eval_sets // 2]:
         champion = world.model(0)
         kept.append(not any(wins(world.model(worse), champion, night) for night in range(30)))
     print(f"after 30 challengers that are 1 point worse, the champion stands in {np.mean(kept):.1%}")

@@ -30,7 +30,7 @@ def run(folder):
         seconds, _, _ = measured(*materialise(f"*d/{name}/metrics"))
         stages = ModelStages(data, name)
         predictions, facts = stages.current("predictions"), stages.current("model").facts
-        matches[name] = match(stages.trials(predictions)["test"])
+        matches[name] = match(stages.eval_sets(predictions)["test"])
         gap = compare(matches[name], matches[rival or name])
         against = f", {gap.difference:+.3f} ({gap.low:+.3f} to {gap.high:+.3f}) against {rival}" if rival else ""
         chosen = facts.get("weights") or (facts.get("search") or {}).get("winner") or ""

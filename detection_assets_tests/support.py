@@ -19,7 +19,7 @@ from pycocotools import mask as oracle
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.formats.loading import load_dataset
 from detection_assets.geometry.boxes import XYXY
-from detection_assets.pipeline.champion import crown
+from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.pipeline.model import ModelStages
 from detection_assets.settings.project import DatasetSettings, load_project
@@ -144,7 +144,7 @@ def run_all(data):
     for name in data.settings.models:
         run_model(data, name)
         ModelStages(data, name).export()
-    return crown(data)
+    return promote_best(data)
 
 
 def command(*arguments, project=None):

@@ -12,10 +12,10 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.text import read_lines
 from detection_assets.errors import UserError
 from detection_assets.evaluation.bootstrap import compare
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import RESAMPLES, Scoring, look_up
 from detection_assets.evaluation.thresholds import choose_thresholds
-from detection_assets.evaluation.trial import Trial
 from detection_assets.formats.loading import load_dataset
 from detection_assets.formats.results import read_predictions
 from detection_assets.geometry.boxes import COCO_IOUS
@@ -53,7 +53,7 @@ class Reading:
             )
         return dataset
 
-    def trial(self, dataset: Dataset, path: Path) -> Trial:
+    def eval_set(self, dataset: Dataset, path: Path) -> EvalSet:
         found = read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
         images = dataset.images
         given, predicted = (
@@ -66,7 +66,7 @@ class Reading:
             raise UserError(
                 f"{path} has no prediction in the labels' {min(given - predicted)} split. Choose one with `--split`."
             )
-        return Trial(dataset.split(self.split) if self.split else dataset, found)
+        return EvalSet(dataset.split(self.split) if self.split else dataset, found)
 
 
 def score(
@@ -82,13 +82,15 @@ def score(
 ) -> None:
     wants_masks = not only or any(name.startswith(("coco_mask", "kaggle", "attribute")) for name in only)
     dataset = reading.labels(labels, masks=wants_masks)
-    scoring, thresholds = Scoring(reading.trial(dataset, predictions)), sorted(set(ious)) or COCO_IOUS
+    scoring, thresholds = Scoring(reading.eval_set(dataset, predictions)), sorted(set(ious)) or COCO_IOUS
     metrics = scoring.table(thresholds, only, coco_ious=thresholds)
     if missing := set(only) - set(metrics.metric):
         raise UserError(
             f"{min(missing)} cannot be measured on these files: it needs masks, attributes or objects that they lack."
         )
-    comparison = compare(scoring.matches("box"), match(reading.trial(dataset, against)), RESAMPLES) if against else None
+    comparison = (
+        compare(scoring.matches("box"), match(reading.eval_set(dataset, against)), RESAMPLES) if against else None
+    )
     if as_json:
         rows = records(
             metrics.assign(dataset=labels.resolve().stem, model=predictions.resolve().stem, split=reading.split)
@@ -96,8 +98,8 @@ def score(
         print_json([{key: row[key] for key in ("dataset", "model", "split", *metrics.columns)} for row in rows])
     else:
         _print(metrics, ious or [0.5, 0.75])
-    notes = [f"Up to {scoring.trial.cap} detections count for each image and class, as the labels are dense."] * (
-        scoring.trial.cap > 100
+    notes = [f"Up to {scoring.eval_set.cap} detections count for each image and class, as the labels are dense."] * (
+        scoring.eval_set.cap > 100
     )
     if comparison:
         notes.append(

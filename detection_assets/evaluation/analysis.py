@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.evaluation import coco
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.scoring import Scoring
-from detection_assets.evaluation.trial import Trial
 from detection_assets.geometry.boxes import XYXY
 
 # TIDE's error types: what each is, and what usually mends it.
@@ -54,7 +54,7 @@ def looseness(scoring: Scoring) -> Cost:
 
 def confusion(scoring: Scoring) -> np.ndarray:
     """Counts by (label's class, detection's class), with background last, of the reported detections."""
-    reported = scoring.trial.with_detections(scoring.reported())
+    reported = scoring.eval_set.with_detections(scoring.reported())
     return coco.evaluate(reported, ious=[0.5]).confusion_matrix()["matrix"].astype(int)
 
 
@@ -64,10 +64,10 @@ def calibration(scoring: Scoring) -> list[dict[str, Any]]:
 
 def mistakes(scoring: Scoring) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The missed labels and the false alarms, at IoU 0.5, among the reported detections."""
-    trial, matches, reported = scoring.trial, scoring.matches("box"), scoring.reported()
-    missed = ~trial.ignored
+    eval_set, matches, reported = scoring.eval_set, scoring.matches("box"), scoring.reported()
+    missed = ~eval_set.ignored
     missed[matches.label[0, reported & matches.hit[0]]] = False
-    return trial.labels[missed], trial.detections[reported & matches.counted[0] & ~matches.hit[0]]
+    return eval_set.labels[missed], eval_set.detections[reported & matches.counted[0] & ~matches.hit[0]]
 
 
 def suspects(scoring: Scoring) -> pd.DataFrame:
@@ -75,14 +75,14 @@ def suspects(scoring: Scoring) -> pd.DataFrame:
 
     hotcoco's own list takes one score threshold for all classes, and a model's classes differ widely in theirs.
     """
-    trial = scoring.trial
+    eval_set = scoring.eval_set
     missed, alarms = mistakes(scoring)
-    best = _best_overlaps(trial).reindex(alarms.index)
+    best = _best_overlaps(eval_set).reindex(alarms.index)
     swapped = (best.iou >= 0.5) & best.label.isin(missed.index) & (best.labelled_as != alarms.class_name)
     kinds = np.select([swapped, best.iou.fillna(0) < 0.3], ["wrong class", "missing label"], "")
     found = alarms.assign(kind=kinds, labelled_as=best.labelled_as.where(swapped))[kinds != ""]
     # A score is judged by the share of its class's true hits that it beats.
-    hits = trial.detections[scoring.matches("box").hit[0]].groupby("class_name").score.apply(np.sort)
+    hits = eval_set.detections[scoring.matches("box").hit[0]].groupby("class_name").score.apply(np.sort)
     beaten = [
         np.searchsorted(hits.get(name, []), score) / max(1, len(hits.get(name, [])))
         for name, score in zip(found.class_name, found.score, strict=True)
@@ -93,7 +93,7 @@ def suspects(scoring: Scoring) -> pd.DataFrame:
     return found[["image", "image_id", "kind", "class_name", "labelled_as", "score", "suspicion", *XYXY]]
 
 
-def _best_overlaps(trial: Trial) -> pd.DataFrame:
-    pairs = pd.DataFrame(trial.pairs(any_class=True)._asdict())
+def _best_overlaps(eval_set: EvalSet) -> pd.DataFrame:
+    pairs = pd.DataFrame(eval_set.pairs(any_class=True)._asdict())
     best = pairs.sort_values("iou").drop_duplicates("detection", keep="last").set_index("detection")
-    return best.assign(labelled_as=trial.labels.class_name.iloc[best.label].array)
+    return best.assign(labelled_as=eval_set.labels.class_name.iloc[best.label].array)

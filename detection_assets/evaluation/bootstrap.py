@@ -22,7 +22,7 @@ def resampled_aps(matches: Matches, resamples: int) -> np.ndarray:
 
     The draws depend only on the groups, so two models' results on the same images are paired.
     """
-    groups = groups_of(matches.trial.images)
+    groups = groups_of(matches.eval_set.images)
     count = groups.max() + 1
     draws = np.random.default_rng(0).integers(count, size=(resamples, count))
     times = np.stack([np.ones(count, int), *(np.bincount(draw, minlength=count) for draw in draws)])
@@ -61,15 +61,15 @@ class Comparison:
 
 
 def compare(first: Matches, second: Matches, resamples: int = 1000) -> Comparison:
-    trial = first.trial
-    labels = trial.labels[~trial.ignored]
-    spread = pd.Series(groups_of(trial.images)[labels.image]).groupby(labels.category.to_numpy()).nunique()
+    eval_set = first.eval_set
+    labels = eval_set.labels[~eval_set.ignored]
+    spread = pd.Series(groups_of(eval_set.images)[labels.image]).groupby(labels.category.to_numpy()).nunique()
     one, other = (resampled_aps(matches, resamples)[:, spread.index] for matches in (first, second))
     by_class, means = one - other, (class_mean(one), class_mean(other))
     difference = means[0] - means[1]
-    enough = len(set(groups_of(trial.images)[labels.image])) >= FEWEST_GROUPS
+    enough = len(set(groups_of(eval_set.images)[labels.image])) >= FEWEST_GROUPS
     worse = {
-        trial.classes[category]: _p_positive(-column)
+        eval_set.classes[category]: _p_positive(-column)
         for (category, groups), column in zip(spread.items(), by_class.T, strict=True)
         if groups >= FEWEST_GROUPS
     }

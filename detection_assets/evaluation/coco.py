@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from hotcoco import COCO, COCOeval
 
-from detection_assets.evaluation.figures import Figure, tabulate
-from detection_assets.evaluation.trial import Shape, Trial
+from detection_assets.evaluation.eval_set import EvalSet, Shape
+from detection_assets.evaluation.metric_rows import MetricRow, tabulate
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import COCO_IOUS, XYXY, to_xywh
 
@@ -20,29 +20,29 @@ def thresholds(ious: Sequence[float]) -> list[float]:
     return [own.get(iou, min(iou, 1 - 1e-10)) for iou in ious]
 
 
-def evaluate(trial: Trial, shape: Shape = "box", ious: Sequence[float] = COCO_IOUS) -> COCOeval:
-    labels, found = trial.labels, trial.detections
-    sizes = trial.images[["width", "height"]].to_numpy().tolist()
+def evaluate(eval_set: EvalSet, shape: Shape = "box", ious: Sequence[float] = COCO_IOUS) -> COCOeval:
+    labels, found = eval_set.labels, eval_set.detections
+    sizes = eval_set.images[["width", "height"]].to_numpy().tolist()
     truth = COCO.from_arrays(
         [{"id": image, "width": width, "height": height} for image, (width, height) in enumerate(sizes)],
-        [{"id": category, "name": name} for category, name in enumerate(trial.classes)],
+        [{"id": category, "name": name} for category, name in enumerate(eval_set.classes)],
         labels.image.to_numpy(),
         labels.category.to_numpy(),
         to_xywh(labels[XYXY].to_numpy(float)),
         area=np.where(labels.is_difficult, _BEYOND_EVERY_RANGE, labels.stated_area.fillna(labels.area)).astype(float),
         iscrowd=labels.is_crowd.to_numpy(bool),
-        segmentation=list(trial.masks(labels)) if shape == "mask" else None,
+        segmentation=list(eval_set.masks(labels)) if shape == "mask" else None,
     )
     rows = np.column_stack([found.image, to_xywh(found[XYXY].to_numpy(float)), found.score, found.category]).astype(
         float
     )
-    masks = trial.masks(found) if shape == "mask" else None
+    masks = eval_set.masks(found) if shape == "mask" else None
     results = truth.load_res(rows, segmentation=list(masks) if masks else None)
     if masks:
         results.update_anns(ids=np.arange(1, len(masks) + 1), area=rle.measure(masks)[1])
     evaluation = COCOeval(truth, results, "segm" if shape == "mask" else "bbox")
     evaluation.params.iou_thrs = thresholds(ious)
-    evaluation.params.max_dets = [1, 10, trial.cap]
+    evaluation.params.max_dets = [1, 10, eval_set.cap]
     evaluation.evaluate()
     evaluation.accumulate()
     return evaluation
@@ -54,14 +54,16 @@ def precisions(evaluation: COCOeval) -> np.ndarray:
     return np.where(precision < 0, np.nan, precision)
 
 
-def mean_ap(trial: Trial, shape: Shape = "box") -> float:
-    return float(np.nanmean(precisions(evaluate(trial, shape))[..., 0]))
+def mean_ap(eval_set: EvalSet, shape: Shape = "box") -> float:
+    return float(np.nanmean(precisions(evaluate(eval_set, shape))[..., 0]))
 
 
-def figures(trial: Trial, evaluation: COCOeval, shape: Shape, ious: Sequence[float] = COCO_IOUS) -> Iterator[Figure]:
+def figures(
+    eval_set: EvalSet, evaluation: COCOeval, shape: Shape, ious: Sequence[float] = COCO_IOUS
+) -> Iterator[MetricRow]:
     """AP by class and threshold, and the other nine of COCO's twelve figures."""
     ap = precisions(evaluation).mean(axis=1)
-    yield from tabulate(f"coco_{shape}_ap", ap[..., 0], ious, trial.classes)
+    yield from tabulate(f"coco_{shape}_ap", ap[..., 0], ious, eval_set.classes)
     recall = (evaluation.eval or {})["recall"]
     recall = np.where(recall < 0, np.nan, recall)
     others = {f"ap_{size}": ap[..., position] for position, size in enumerate(SIZES, 1)}
@@ -69,4 +71,4 @@ def figures(trial: Trial, evaluation: COCOeval, shape: Shape, ious: Sequence[flo
     others |= {f"ar_{size}": recall[:, :, position, -1] for position, size in enumerate(SIZES, 1)}
     for name, values in others.items():
         if not np.isnan(values).all():
-            yield Figure(f"coco_{shape}_{name}", None, None, float(np.nanmean(values)))
+            yield MetricRow(f"coco_{shape}_{name}", None, None, float(np.nanmean(values)))

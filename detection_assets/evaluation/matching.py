@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detection_assets.evaluation.coco import thresholds
-from detection_assets.evaluation.trial import Pairs, Shape, Trial
+from detection_assets.evaluation.eval_set import EvalSet, Pairs, Shape
 from detection_assets.geometry.boxes import COCO_IOUS
 
 _RECALLS = np.linspace(0, 1, 101)
@@ -16,28 +16,28 @@ _RECALLS = np.linspace(0, 1, 101)
 class Matches:
     """Arrays by (IoU threshold, detection)."""
 
-    trial: Trial
+    eval_set: EvalSet
     label: np.ndarray  # the matched label's row, or -1
     hit: np.ndarray
     counted: np.ndarray  # false past the cap, and where the match is an ignored label
 
     @classmethod
-    def of(cls, trial: Trial, label: np.ndarray, within_cap: np.ndarray) -> "Matches":
-        on_ignored = np.append(trial.ignored, False)[label]  # the last entry serves -1
-        return cls(trial, label, (label >= 0) & ~on_ignored, within_cap & ~on_ignored)
+    def of(cls, eval_set: EvalSet, label: np.ndarray, within_cap: np.ndarray) -> "Matches":
+        on_ignored = np.append(eval_set.ignored, False)[label]  # the last entry serves -1
+        return cls(eval_set, label, (label >= 0) & ~on_ignored, within_cap & ~on_ignored)
 
     def class_aps(self, weights: np.ndarray) -> np.ndarray:
         """AP by (weighting, threshold, class) when each image counts `weights[weighting, image]` times.
 
         NaN for a class without objects. One row of ones gives COCO's AP; a bootstrap gives many rows.
         """
-        trial, found = self.trial, self.trial.detections
-        labels = trial.labels[~trial.ignored]
+        eval_set, found = self.eval_set, self.eval_set.detections
+        labels = eval_set.labels[~eval_set.ignored]
         label_images = {category: rows.to_numpy() for category, rows in labels.groupby("category").image}
         images, categories = found.image.to_numpy(), found.category.to_numpy()
         order = np.lexsort((images, -found.score.to_numpy(float), categories))
-        by_class = np.split(order, np.searchsorted(categories[order], np.arange(1, len(trial.classes))))
-        aps = np.full((len(weights), len(self.hit), len(trial.classes)), np.nan)
+        by_class = np.split(order, np.searchsorted(categories[order], np.arange(1, len(eval_set.classes))))
+        aps = np.full((len(weights), len(self.hit), len(eval_set.classes)), np.nan)
         weights = weights.astype(np.int32)
         for category, own in label_images.items():
             rows = by_class[category]
@@ -64,13 +64,15 @@ def _ap(weight: np.ndarray, seen: np.ndarray, hit: np.ndarray, counted: np.ndarr
     return np.where(objects[:, 0] > 0, ap, np.nan)
 
 
-def score_ranks(trial: Trial) -> np.ndarray:
+def score_ranks(eval_set: EvalSet) -> np.ndarray:
     """Each detection's place, from 1, among those of its image and class."""
-    return trial.detections.groupby(["image", "category"]).score.rank(method="first", ascending=False).to_numpy(float)
+    return (
+        eval_set.detections.groupby(["image", "category"]).score.rank(method="first", ascending=False).to_numpy(float)
+    )
 
 
 def match(
-    trial: Trial,
+    eval_set: EvalSet,
     shape: Shape = "box",
     ious: Sequence[float] = COCO_IOUS,
     pairs: Pairs | None = None,
@@ -78,12 +80,12 @@ def match(
     capped: bool = True,
 ) -> Matches:
     """From the best score down, a detection takes its best free object, ordinary before ignored."""
-    found, crowd = trial.detections, trial.labels.is_crowd.tolist()
-    ranks = score_ranks(trial)
-    within_cap = ranks <= (trial.cap if capped else np.inf)
-    pairs = trial.pairs(shape) if pairs is None else pairs
+    found, crowd = eval_set.detections, eval_set.labels.is_crowd.tolist()
+    ranks = score_ranks(eval_set)
+    within_cap = ranks <= (eval_set.cap if capped else np.inf)
+    pairs = eval_set.pairs(shape) if pairs is None else pairs
     pairs = pairs.where(within_cap[pairs.detection] & (pairs.iou >= min(thresholds(ious))))
-    pairs = pairs.where(np.lexsort((-pairs.label, -pairs.iou, trial.ignored[pairs.label], ranks[pairs.detection])))
+    pairs = pairs.where(np.lexsort((-pairs.label, -pairs.iou, eval_set.ignored[pairs.label], ranks[pairs.detection])))
     matched = np.full((len(ious), len(found)), -1, np.int32)
     for position, threshold in enumerate(thresholds(ious)):
         close = pairs.where(pairs.iou >= threshold)
@@ -94,4 +96,4 @@ def match(
                 chosen[detection] = label
                 taken.add(label)
         matched[position, list(chosen)] = list(chosen.values())
-    return Matches.of(trial, matched, within_cap)
+    return Matches.of(eval_set, matched, within_cap)

@@ -1,4 +1,4 @@
-"""Every protocol that applies to a trial, as rows of the `metrics` table."""
+"""Every protocol that applies to an evaluation set, as rows of the `metrics` table."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
@@ -8,9 +8,9 @@ import pandas as pd
 
 from detection_assets.errors import UserError
 from detection_assets.evaluation import attributes, bootstrap, coco, kaggle, thresholds, voc
-from detection_assets.evaluation.figures import Figure
+from detection_assets.evaluation.eval_set import EvalSet, Shape
 from detection_assets.evaluation.matching import match
-from detection_assets.evaluation.trial import Shape, Trial
+from detection_assets.evaluation.metric_rows import MetricRow
 from detection_assets.geometry.boxes import COCO_IOUS
 
 RESAMPLES = 200
@@ -21,12 +21,12 @@ _FAMILIES = ("coco_box_a", "coco_mask_a", *voc.METRICS, "kaggle_", "attribute_",
 
 
 class Scoring:
-    """A trial with its COCO evaluations and matches, each made once, when first asked for."""
+    """An evaluation set with its COCO evaluations and matches, each made once, when first asked for."""
 
-    def __init__(self, trial: Trial, score_thresholds: Mapping[str, float] | None = None) -> None:
-        self.trial, self.score_thresholds = trial, score_thresholds
-        self.evaluation = cache(lambda shape: coco.evaluate(trial, shape))
-        self.matches = cache(lambda shape: match(trial, shape))
+    def __init__(self, eval_set: EvalSet, score_thresholds: Mapping[str, float] | None = None) -> None:
+        self.eval_set, self.score_thresholds = eval_set, score_thresholds
+        self.evaluation = cache(lambda shape: coco.evaluate(eval_set, shape))
+        self.matches = cache(lambda shape: match(eval_set, shape))
 
     def table(
         self, ious: Sequence[float] = COCO_IOUS, only: Collection[str] = (), *, coco_ious: Sequence[float] = COCO_IOUS
@@ -38,47 +38,47 @@ class Scoring:
                 f"{', '.join(voc.METRICS)}, kaggle_score, attribute_ap and attribute_f1."
             )
         figures = [figure for figure in self._figures(ious, coco_ious, only) if not only or figure.metric in only]
-        return pd.DataFrame(figures, columns=Figure._fields).astype(
+        return pd.DataFrame(figures, columns=MetricRow._fields).astype(
             {"metric": str, "class_name": str, "iou": float, "value": float}
         )
 
-    def _figures(self, ious: Sequence[float], coco_ious: Sequence[float], only: Collection[str]) -> Iterator[Figure]:
+    def _figures(self, ious: Sequence[float], coco_ious: Sequence[float], only: Collection[str]) -> Iterator[MetricRow]:
         def wanted(*starts: str) -> bool:
             return not only or any(name.startswith(starts) for name in only)
 
-        trial, standard = self.trial, tuple(coco_ious) == COCO_IOUS
-        if trial.ignored.all():  # nothing to find, so nothing is measured
+        eval_set, standard = self.eval_set, tuple(coco_ious) == COCO_IOUS
+        if eval_set.ignored.all():  # nothing to find, so nothing is measured
             return
-        for shape in trial.shapes:
+        for shape in eval_set.shapes:
             if wanted(f"coco_{shape}_"):
-                evaluation = self.evaluation(shape) if standard else coco.evaluate(trial, shape, coco_ious)
-                yield from coco.figures(trial, evaluation, shape, coco_ious)
+                evaluation = self.evaluation(shape) if standard else coco.evaluate(eval_set, shape, coco_ious)
+                yield from coco.figures(eval_set, evaluation, shape, coco_ious)
             if standard and wanted(f"coco_{shape}_ap_low", f"coco_{shape}_ap_high"):
                 yield from self._intervals(shape)
         if wanted(*voc.METRICS):
-            yield from voc.figures(trial, ious)
+            yield from voc.figures(eval_set, ious)
         if self.score_thresholds and wanted(*_OPERATING):
             yield from thresholds.figures(thresholds.operating_points(self.matches("box"), self.score_thresholds))
-        if "mask" in trial.shapes and wanted("kaggle_"):
-            yield from kaggle.figures(trial, self.reported())
-        if wanted("attribute_") and trial.described_classes:
-            yield from attributes.ap_figures(trial, trial.shapes[-1], trial.described_classes)
+        if "mask" in eval_set.shapes and wanted("kaggle_"):
+            yield from kaggle.figures(eval_set, self.reported())
+        if wanted("attribute_") and eval_set.classes_with_attributes:
+            yield from attributes.ap_figures(eval_set, eval_set.shapes[-1], eval_set.classes_with_attributes)
             yield from attributes.f1_figures(self.matches("box"))
 
     def reported(self) -> np.ndarray:
         """The detections at or above their class's threshold; all of them where there are no thresholds."""
         if self.score_thresholds:
-            return thresholds.above(self.trial.detections, self.score_thresholds)
-        return np.ones(len(self.trial.detections), bool)
+            return thresholds.above(self.eval_set.detections, self.score_thresholds)
+        return np.ones(len(self.eval_set.detections), bool)
 
-    def _intervals(self, shape: Shape) -> Iterator[Figure]:
-        if bootstrap.groups_of(self.trial.images).max() + 1 < bootstrap.FEWEST_GROUPS:
+    def _intervals(self, shape: Shape) -> Iterator[MetricRow]:
+        if bootstrap.groups_of(self.eval_set.images).max() + 1 < bootstrap.FEWEST_GROUPS:
             return
         aps = bootstrap.resampled_aps(self.matches(shape), RESAMPLES)
-        for name, values in [(None, bootstrap.class_mean(aps)), *zip(self.trial.classes, aps.T, strict=True)]:
+        for name, values in [(None, bootstrap.class_mean(aps)), *zip(self.eval_set.classes, aps.T, strict=True)]:
             if not np.isnan(values[0]):
                 for end, value in zip(("low", "high"), bootstrap.interval(values), strict=True):
-                    yield Figure(f"coco_{shape}_ap_{end}", name, None, min(max(value, 0), 1))
+                    yield MetricRow(f"coco_{shape}_ap_{end}", name, None, min(max(value, 0), 1))
 
 
 def look_up(

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
-from detection_assets.evaluation.figures import Figure
 from detection_assets.evaluation.matching import Matches
+from detection_assets.evaluation.metric_rows import MetricRow
 
 _FEWEST_OBJECTS = 5  # below this, a class's own best threshold is noise
 
@@ -29,9 +29,9 @@ def best_threshold(
 
 def choose_thresholds(matches: Matches, precision: float | None = None) -> dict[str, float]:
     """A score threshold for each class, from matches at the first IoU. Rare classes share the pooled one."""
-    trial = matches.trial
-    found = trial.detections.assign(hit=matches.hit[0])[matches.counted[0]]
-    objects = trial.labels.class_name[~trial.ignored].value_counts()
+    eval_set = matches.eval_set
+    found = eval_set.detections.assign(hit=matches.hit[0])[matches.counted[0]]
+    objects = eval_set.labels.class_name[~eval_set.ignored].value_counts()
 
     def choose(rows: pd.DataFrame, positives: int) -> float | None:
         return best_threshold(rows.score.to_numpy(float), rows.hit.to_numpy(bool), positives, precision)
@@ -42,7 +42,7 @@ def choose_thresholds(matches: Matches, precision: float | None = None) -> dict[
         for name, rows in found.groupby("class_name")
         if objects.get(name, 0) >= _FEWEST_OBJECTS
     }
-    return {name: own.get(name) or pooled for name in trial.classes}
+    return {name: own.get(name) or pooled for name in eval_set.classes}
 
 
 def above(detections: pd.DataFrame, thresholds: Mapping[str, float]) -> np.ndarray:
@@ -51,15 +51,16 @@ def above(detections: pd.DataFrame, thresholds: Mapping[str, float]) -> np.ndarr
 
 def operating_points(matches: Matches, thresholds: Mapping[str, float]) -> pd.DataFrame:
     """For each class: its threshold, and the objects, hits and false alarms that it gives."""
-    trial = matches.trial
-    kept = above(trial.detections, thresholds) & matches.counted[0]
+    eval_set = matches.eval_set
+    kept = above(eval_set.detections, thresholds) & matches.counted[0]
     counts = {
-        "objects": trial.labels.category[~trial.ignored],
-        "hits": trial.detections.category[kept & matches.hit[0]],
-        "false_alarms": trial.detections.category[kept & ~matches.hit[0]],
+        "objects": eval_set.labels.category[~eval_set.ignored],
+        "hits": eval_set.detections.category[kept & matches.hit[0]],
+        "false_alarms": eval_set.detections.category[kept & ~matches.hit[0]],
     }
     points = pd.DataFrame(
-        {name: np.bincount(rows, minlength=len(trial.classes)) for name, rows in counts.items()}, index=trial.classes
+        {name: np.bincount(rows, minlength=len(eval_set.classes)) for name, rows in counts.items()},
+        index=eval_set.classes,
     )
     return points.assign(
         score_threshold=pd.Series(thresholds, dtype=float),
@@ -68,9 +69,9 @@ def operating_points(matches: Matches, thresholds: Mapping[str, float]) -> pd.Da
     )
 
 
-def figures(points: pd.DataFrame) -> Iterator[Figure]:
+def figures(points: pd.DataFrame) -> Iterator[MetricRow]:
     for metric in ("score_threshold", "precision", "recall"):
         values = points[metric].dropna()
-        yield from (Figure(metric, name, 0.5, value) for name, value in values.items())
+        yield from (MetricRow(metric, name, 0.5, value) for name, value in values.items())
         if metric != "score_threshold" and len(values):
-            yield Figure(metric, None, 0.5, values.mean())
+            yield MetricRow(metric, None, 0.5, values.mean())

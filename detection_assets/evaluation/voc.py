@@ -4,26 +4,26 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from detection_assets.evaluation.figures import Figure, tabulate
-from detection_assets.evaluation.trial import Trial
+from detection_assets.evaluation.eval_set import EvalSet
+from detection_assets.evaluation.metric_rows import MetricRow, tabulate
 
 METRICS = ("voc07_ap", "voc12_ap", "trapezoid_ap")
 
 
-def figures(trial: Trial, ious: Sequence[float]) -> Iterator[Figure]:
+def figures(eval_set: EvalSet, ious: Sequence[float]) -> Iterator[MetricRow]:
     # Each detection is tied to its best-IoU object, even a taken one; the first listed wins a tie.
-    pairs = trial.pairs(crowds=False)
+    pairs = eval_set.pairs(crowds=False)
     pairs = pairs.where(np.lexsort((pairs.label, -pairs.iou, pairs.detection)))
     pairs = pairs.where(np.unique(pairs.detection, return_index=True)[1])
-    best_label, best_iou = np.full(len(trial.detections), -1), np.zeros(len(trial.detections))
+    best_label, best_iou = np.full(len(eval_set.detections), -1), np.zeros(len(eval_set.detections))
     best_label[pairs.detection], best_iou[pairs.detection] = pairs.label, pairs.iou
-    ignored = np.append(trial.ignored, False)  # the last entry serves label -1
+    ignored = np.append(eval_set.ignored, False)  # the last entry serves label -1
 
-    objects = np.bincount(trial.labels.category[~trial.ignored], minlength=len(trial.classes))
-    categories, scores = trial.detections.category.to_numpy(), trial.detections.score.to_numpy(float)
+    objects = np.bincount(eval_set.labels.category[~eval_set.ignored], minlength=len(eval_set.classes))
+    categories, scores = eval_set.detections.category.to_numpy(), eval_set.detections.score.to_numpy(float)
     order = np.lexsort((-scores, categories))
-    by_class = np.split(order, np.searchsorted(categories[order], np.arange(1, len(trial.classes))))
-    areas = np.full((len(METRICS), len(ious), len(trial.classes)), np.nan)
+    by_class = np.split(order, np.searchsorted(categories[order], np.arange(1, len(eval_set.classes))))
+    areas = np.full((len(METRICS), len(ious), len(eval_set.classes)), np.nan)
     for category in np.flatnonzero(objects):
         rows = by_class[category]
         for position, threshold in enumerate(ious):
@@ -32,7 +32,7 @@ def figures(trial: Trial, ious: Sequence[float]) -> Iterator[Figure]:
             labels, firsts = np.unique(claimed, return_index=True)
             areas[:, position, category] = _areas(np.sort(firsts[labels >= 0]), objects[category])
     for metric, values in zip(METRICS, areas, strict=True):
-        yield from tabulate(metric, values, ious, trial.classes)
+        yield from tabulate(metric, values, ious, eval_set.classes)
 
 
 def _areas(hits: np.ndarray, objects: int) -> tuple[float, float, float]:

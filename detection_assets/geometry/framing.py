@@ -31,7 +31,9 @@ class Framing(NamedTuple):
         tiles = [((x, y, x + across, y + down), size) for y in self._starts(height) for x in self._starts(width)]
         return [whole, *tiles] if len(tiles) > 1 else tiles
 
-    def doubts(self, boxes: np.ndarray, windows: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def cut_by_tile_edge(
+        self, boxes: np.ndarray, windows: np.ndarray, sizes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Of boxes in `windows` of images of `sizes`: which an edge cuts, and which another view sees better.
 
         What is shorter than the overlap is whole in some tile, so neither a piece nor the shrunken image is needed.

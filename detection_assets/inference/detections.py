@@ -85,7 +85,7 @@ def _placed(card: ModelCard, found: Found, pictures: list[Picture], floors: np.n
     found["box"] = boxes = (found["box"] * scales + start).clip(start, end)
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     if card.settings.tile:
-        found["cut"], seen_better = card.framing.doubts(boxes, windows, sizes)
+        found["cut"], seen_better = card.framing.cut_by_tile_edge(boxes, windows, sizes)
         found["score"], kept = np.where(found["cut"], found["score"] / 2, found["score"]), kept & ~seen_better
     kept &= found["score"] >= floors[found["label"]]
     found = _where(found, kept)

@@ -8,7 +8,7 @@ from detection_assets.datasets.audit import CHECKS
 from detection_assets.orchestration import webhook
 from detection_assets.orchestration.building import picture, result, stage_asset, table
 from detection_assets.pipeline import publishing, unlabelled
-from detection_assets.pipeline.champion import crown
+from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.data import DatasetStages, findings_of
 from detection_assets.pipeline.pruning import prune
 from detection_assets.release.registry import Registry
@@ -114,7 +114,7 @@ def release_assets(data: DatasetStages, webhook_url: str | None) -> list[dg.Asse
     @stage_asset(data, "champion", [f"{model}/export" for model in data.settings.models], {"onnx"})
     def champion(context: Context) -> dg.MaterializeResult:
         """The model in service. A challenger replaces it only when it is significantly better on val."""
-        decisions, registry = crown(data), Registry(data.store, data.name)
+        decisions, registry = promote_best(data), Registry(data.store, data.name)
         for decision in decisions:
             text = f"{data.name}/{decision.model} {decision.version} was {decision.decision}: {decision.reason}"
             context.log.info(text)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.errors import UserError
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.gate import check_floors
 from detection_assets.evaluation.scoring import look_up
-from detection_assets.evaluation.trial import Trial
 from detection_assets.inference.predictor import Predictor
 from detection_assets.pipeline.data import DatasetStages
-from detection_assets.pipeline.model import ModelStages, trial_of
+from detection_assets.pipeline.model import ModelStages, eval_set_of
 from detection_assets.pipeline.training import trained_on
 from detection_assets.release.judge import Judgement, judge
 from detection_assets.release.registry import Registry, Release, now
@@ -39,7 +39,7 @@ class _Challenger:
         return Release(self.stages.name, self.version, now(), "promoted" if promoted else "rejected", reason, floors)
 
 
-def crown(data: DatasetStages) -> list[Release]:
+def promote_best(data: DatasetStages) -> list[Release]:
     """Judge each exported model that has not been judged, promote at most one, and return the decisions."""
     data.require_passed_audit()
     registry = Registry(data.store, data.name)
@@ -101,19 +101,19 @@ def _judgements(data: DatasetStages, registry: Registry, challengers: list[_Chal
             judgements.append(Judgement(False, 0, "no val image with objects is new to both it and the champion"))
             continue
         # The best epoch was picked on these very images, which flatters it. The last epoch was not.
-        trials = (
-            _trial(challenger.stages.predictor(model.folder, last_epoch=True), images),
-            _trial(challenger.stages.predictor(bundle), images),
+        eval_sets = (
+            _eval_set(challenger.stages.predictor(model.folder, last_epoch=True), images),
+            _eval_set(challenger.stages.predictor(bundle), images),
         )
         # The winner of a search on val has had as many chances as there were trials.
         search = model.facts.get("search")
         tries = len(search["trials"]) - 1 if search and not search["folds"] else 0
-        judgements.append(judge(*trials, challengers=len(challengers) + tries, earlier=earlier))
+        judgements.append(judge(*eval_sets, challengers=len(challengers) + tries, earlier=earlier))
     return judgements
 
 
-def _trial(predictor: Predictor, dataset: Dataset) -> Trial:
-    return trial_of(predictor.card, dataset, predictor.predict_listed(dataset.images, min_score=0))
+def _eval_set(predictor: Predictor, dataset: Dataset) -> EvalSet:
+    return eval_set_of(predictor.card, dataset, predictor.predict_listed(dataset.images, min_score=0))
 
 
 def _first_judgement(challenger: _Challenger) -> Judgement:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from detection_assets.errors import UserError
 from detection_assets.evaluation import coco
-from detection_assets.evaluation.trial import Trial
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.inference.fusion import choose_weights, cluster
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.pipeline.training import trained_on, write_trained_on
@@ -40,8 +40,8 @@ def assemble(data: DatasetStages, name: str, settings: EnsembleSettings) -> Arti
         masks, described = all(card.masks for card in cards), all(card.attributes for card in cards)
 
         def ap(fused: pd.DataFrame) -> float:
-            trial = Trial(val, fused, masks=masks)
-            return coco.mean_ap(trial, trial.shapes[-1])
+            eval_set = EvalSet(val, fused, masks=masks)
+            return coco.mean_ap(eval_set, eval_set.shapes[-1])
 
         def union(field: str) -> list[str]:
             return list(dict.fromkeys(label for card in cards for label in getattr(card, field)))

@@ -13,10 +13,10 @@ import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.errors import UserError
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.gate import Verdict, check_gate
 from detection_assets.evaluation.scoring import Scoring
 from detection_assets.evaluation.thresholds import choose_thresholds
-from detection_assets.evaluation.trial import Trial
 from detection_assets.formats.base import numeric_ids
 from detection_assets.inference.predictor import ONNX_FILE, Predictor
 from detection_assets.pipeline.data import DatasetStages
@@ -99,10 +99,10 @@ class ModelStages:
         model = self.parent(predictions, "model")
 
         def make(folder: Path) -> Facts:
-            trials = self.trials(predictions)
-            if "val" not in trials:
+            eval_sets = self.eval_sets(predictions)
+            if "val" not in eval_sets:
                 raise UserError(f"{self.key}/predictions are of images that have left val. Materialise them again.")
-            scorings = {split: Scoring(trial) for split, trial in trials.items()}
+            scorings = {split: Scoring(eval_set) for split, eval_set in eval_sets.items()}
             thresholds = choose_thresholds(scorings["val"].matches("box"), settings.precision_target)
             for scoring in scorings.values():
                 scoring.score_thresholds = thresholds
@@ -120,7 +120,7 @@ class ModelStages:
                 "model": model.version,
                 "predictions": predictions.version,
                 "score_thresholds": thresholds,
-                "detection_cap": max(trial.cap for trial in trials.values()),
+                "detection_cap": max(eval_set.cap for eval_set in eval_sets.values()),
                 "val_split": self.data.digests("labels", "val")[0],
             }
 
@@ -181,16 +181,16 @@ class ModelStages:
         device = "auto" if self.settings.device == "cuda" else self.settings.device  # not every worker has a GPU
         return Predictor(folder, engine="torch", device=device, last_epoch=last_epoch)
 
-    def trials(self, predictions: Artifact, dataset: Dataset | None = None) -> dict[str, Trial]:
+    def eval_sets(self, predictions: Artifact, dataset: Dataset | None = None) -> dict[str, EvalSet]:
         """For val, and test if there is one: today's labels on the images that were predicted."""
         dataset, found = dataset or self.data.dataset(), predictions.table("predictions")
         images = dataset.images.merge(predictions.table("images"), on=tables.ASSIGNMENTS.names)
         card = Card.read(self.parent(predictions, "model").folder)
-        return {split: trial_of(card, dataset.of_images(own), found) for split, own in images.groupby("split")}
+        return {split: eval_set_of(card, dataset.of_images(own), found) for split, own in images.groupby("split")}
 
 
-def trial_of(card: Card, dataset: Dataset, detections: pd.DataFrame) -> Trial:
-    return Trial(dataset, detections, masks=card.masks, described=card.classes_with_attributes)
+def eval_set_of(card: Card, dataset: Dataset, detections: pd.DataFrame) -> EvalSet:
+    return EvalSet(dataset, detections, masks=card.masks, classes_with_attributes=card.classes_with_attributes)
 
 
 def _latency(predictor: Predictor, images: pd.DataFrame) -> float:

@@ -11,10 +11,10 @@ import pandas as pd
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.errors import UserError
 from detection_assets.evaluation.bootstrap import Comparison, compare
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.gate import Verdict
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import RESAMPLES, Scoring, look_up
-from detection_assets.evaluation.trial import Trial
 from detection_assets.pipeline.data import DatasetStages
 from detection_assets.pipeline.model import JUDGED_SPLITS, ModelStages
 from detection_assets.pipeline.training import trained_on
@@ -69,13 +69,13 @@ def report(stages: ModelStages, verdicts: list[Verdict]) -> tuple[Artifact, Path
             stages.parent(metrics, "model"),
             stages.parent(metrics, "predictions"),
         )
-        trials = stages.trials(predictions, dataset)
+        eval_sets = stages.eval_sets(predictions, dataset)
         scorings = {
-            split: Scoring(trials[split], metrics.facts["score_thresholds"])
+            split: Scoring(eval_sets[split], metrics.facts["score_thresholds"])
             for split in JUDGED_SPLITS
-            if split in trials and not trials[split].ignored.all()
+            if split in eval_sets and not eval_sets[split].ignored.all()
         }
-        rival, comparison, notes = _against_champion(stages, model, trials["val"], dataset)
+        rival, comparison, notes = _against_champion(stages, model, eval_sets["val"], dataset)
         if lost := model.facts.get("collisions"):
             notes.append(
                 f"{lost:,} training objects found no cell of their own, "
@@ -98,7 +98,7 @@ def report(stages: ModelStages, verdicts: list[Verdict]) -> tuple[Artifact, Path
         (folder / PAGE).write_text(model_report(inputs), encoding="utf-8")
         last = list(scorings.values())[-1]
         (folder / PREVIEW).write_bytes(
-            drawing.preview(last.trial.images, last.trial.detections[last.reported()], last.trial.classes)
+            drawing.preview(last.eval_set.images, last.eval_set.detections[last.reported()], last.eval_set.classes)
         )
         return {"champion": rival, "comparison": comparison and asdict(comparison)}
 
@@ -106,7 +106,7 @@ def report(stages: ModelStages, verdicts: list[Verdict]) -> tuple[Artifact, Path
 
 
 def _against_champion(
-    stages: ModelStages, model: Artifact, val: Trial, dataset: Dataset
+    stages: ModelStages, model: Artifact, val: EvalSet, dataset: Dataset
 ) -> tuple[str, Comparison | None, list[str]]:
     """The champion's name and the comparison with it on val; or a note on why there is none."""
     registry = Registry(stages.data.store, stages.data.name)
@@ -127,7 +127,7 @@ def _against_champion(
 
 
 def _compare(dataset: Dataset, first: pd.DataFrame, second: pd.DataFrame) -> Comparison:
-    return compare(match(Trial(dataset, first)), match(Trial(dataset, second)), RESAMPLES)
+    return compare(match(EvalSet(dataset, first)), match(EvalSet(dataset, second)), RESAMPLES)
 
 
 def _provenance(model: Artifact) -> dict[str, Any]:
@@ -182,7 +182,7 @@ def board(data: DatasetStages) -> tuple[Artifact, Path]:
         for name in ranked:
             stages = ModelStages(data, name)
             model, predictions = (stages.parent(measured[name], "model"), stages.parent(measured[name], "predictions"))
-            val, gap = stages.trials(predictions, dataset).get("val"), None
+            val, gap = stages.eval_sets(predictions, dataset).get("val"), None
             if leader and val:
                 shared = dataset.of_images(val.images[val.images.image_id.isin(leader.images.image_id)])
                 gap = _compare(shared, val.detections, leader.detections) if len(shared.instances) else None

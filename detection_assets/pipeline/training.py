@@ -51,12 +51,12 @@ class Training:
 
         def make(folder: Path) -> Facts:
             from detection_assets.models.kinds import design_card
-            from detection_assets.training.pack import write_pack
+            from detection_assets.training.train_set import write_train_set
 
             train = self.data.dataset().split("train")
             card = design_card(chosen, train)
             card.write(folder)
-            facts = write_pack(card, train, self.data.cache("shards"), folder)
+            facts = write_train_set(card, train, self.data.cache("shards"), folder)
             return facts | {"image_size": card.image_size, "framing": card.framing.name}
 
         inputs = [
@@ -113,7 +113,7 @@ class Training:
         channel: "Channel | None",
     ) -> Facts:
         from detection_assets.training.progress import Progress
-        from detection_assets.training.recipe import Fitting, fit
+        from detection_assets.training.recipe import TrainJob, fit
         from detection_assets.training.torchrun import fit_on_ranks
 
         settings = settings.sized(gpu=_has_gpu(settings))
@@ -124,7 +124,7 @@ class Training:
         images = dataset.split("train").images
         own_images, inherited = set(images.content_hash.tolist()), trained_on(parent) if parent else set()
         write_trained_on(folder, own_images | inherited)
-        job = Fitting(
+        job = TrainJob(
             ModelCard.read(targets.folder).model_copy(update={"settings": settings}),
             targets.folder,
             images,
@@ -144,11 +144,11 @@ class Training:
 
         def make(folder: Path) -> Facts:
             require_extra("search", "optuna")
-            from detection_assets.training.search import Searching, search
+            from detection_assets.training.search import SearchJob, search
 
             dataset, shards = self.data.dataset(), self.data.cache("shards")
             train, val = dataset.split("train"), dataset.split("val")
-            return search(Searching(self._settings, train, val, shards, progress, _has_gpu(self._settings)), say)
+            return search(SearchJob(self._settings, train, val, shards, progress, _has_gpu(self._settings)), say)
 
         artifact = self.data.build(f"{self.name}/search", inputs, make, force=force)
         discard(progress)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from detection_assets.evaluation.bootstrap import compare
+from detection_assets.evaluation.eval_set import EvalSet, Shape
 from detection_assets.evaluation.matching import match
-from detection_assets.evaluation.trial import Shape, Trial
 
 ALPHA = 0.025  # one-sided, shared among the challengers
 EARLIER_CHALLENGERS = 9  # at most this many count, or an old champion could never be beaten
@@ -18,9 +18,9 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    challenger: Trial, champion: Trial, challengers: int = 1, earlier: int = 0, resamples: int = 1000
+    challenger: EvalSet, champion: EvalSet, challengers: int = 1, earlier: int = 0, resamples: int = 1000
 ) -> Judgement:
-    """Both trials are of the same images. Masks decide where both have them, else boxes.
+    """Both sets are of the same images. Masks decide where both have them, else boxes.
 
     The `earlier` challengers that the champion has seen off count too, or nightly tries would win by luck.
     """

@@ -48,10 +48,10 @@ class ReportInputs:
 def model_report(inputs: ReportInputs) -> str:
     split, scoring = list(inputs.scorings.items())[-1]
     by_split = {name: inputs.metrics[inputs.metrics.split == name] for name in inputs.scorings}
-    metrics, trial = by_split[split], scoring.trial
+    metrics, eval_set = by_split[split], scoring.eval_set
     errors = analysis.error_costs(scoring)
     costs = sorted([*errors, analysis.looseness(scoring)], key=lambda cost: -cost.ap)[:3]
-    points = operating_points(scoring.matches("box"), scoring.score_thresholds or dict.fromkeys(trial.classes, 0.0))
+    points = operating_points(scoring.matches("box"), scoring.score_thresholds or dict.fromkeys(eval_set.classes, 0.0))
     points = points[(points.objects > 0) | (points.false_alarms > 0)].sort_values(
         "objects", ascending=False, kind="stable"
     )
@@ -60,9 +60,9 @@ def model_report(inputs: ReportInputs) -> str:
         "model.html",
         inputs=inputs,
         split=split,
-        images=len(trial.images),
-        objects=int((~trial.ignored).sum()),
-        cap=trial.cap,
+        images=len(eval_set.images),
+        objects=int((~eval_set.ignored).sum()),
+        cap=eval_set.cap,
         headline=_headline(metrics),
         costs=costs,
         others=_other_figures(by_split),
@@ -73,7 +73,7 @@ def model_report(inputs: ReportInputs) -> str:
         charts=_accuracy_charts(scoring, metrics, points.index[points.objects > 0][:_CHARTED_CLASSES].tolist())
         | _error_charts(scoring, errors, points.index[:_CHARTED_CLASSES].tolist())
         | _training_charts(inputs.epochs),
-        legend=legend(trial.classes, points.index),
+        legend=legend(eval_set.classes, points.index),
         galleries=_galleries(scoring),
         suspects=suspects.to_dict("records"),
         suspect_cards=[
@@ -133,11 +133,11 @@ def _class_rows(metrics: pd.DataFrame, points: pd.DataFrame) -> list[dict[str, A
 
 
 def _accuracy_charts(scoring: Scoring, metrics: pd.DataFrame, classes: list[str]) -> dict[str, charts.Chart]:
-    trial, precision = scoring.trial, coco.precisions(scoring.evaluation("box"))[..., 0]
-    own = {name: precision[..., trial.classes.index(name)] for name in classes}
+    eval_set, precision = scoring.eval_set, coco.precisions(scoring.evaluation("box"))[..., 0]
+    own = {name: precision[..., eval_set.classes.index(name)] for name in classes}
     means = {
         f"all classes, {shape}": (COCO_IOUS, [look_up(metrics, f"coco_{shape}_ap", iou=iou) for iou in COCO_IOUS])
-        for shape in trial.shapes
+        for shape in eval_set.shapes
     }
     by_class = {name: (COCO_IOUS, values.mean(axis=1)) for name, values in own.items()} if len(own) > 1 else {}
     sizes = {"small": "small (under 32²)", "medium": "medium", "large": "large (over 96²)"}
@@ -147,7 +147,7 @@ def _accuracy_charts(scoring: Scoring, metrics: pd.DataFrame, classes: list[str]
             for size, label in sizes.items()
             if (value := look_up(metrics, f"coco_{shape}_ap_{size}")) is not None
         }
-        for shape in trial.shapes
+        for shape in eval_set.shapes
     }
     return {
         "thresholds": charts.lines(means | by_class, "IoU threshold", "AP", shares=True, markers=True),
@@ -162,7 +162,7 @@ def _accuracy_charts(scoring: Scoring, metrics: pd.DataFrame, classes: list[str]
 
 
 def _error_charts(scoring: Scoring, errors: list[analysis.Cost], classes: list[str]) -> dict[str, charts.Chart]:
-    rows = [*map(scoring.trial.classes.index, classes), -1]
+    rows = [*map(scoring.eval_set.classes.index, classes), -1]
     counts, names = analysis.confusion(scoring)[np.ix_(rows, rows)], [*classes, "(background)"]
     bins = analysis.calibration(scoring)
     observed = [row["avg_confidence"] for row in bins], [row["avg_accuracy"] for row in bins]
@@ -197,26 +197,26 @@ def _training_charts(epochs: pd.DataFrame | None) -> dict[str, charts.Chart]:
 
 
 def _has_photos(scoring: Scoring) -> bool:
-    paths = scoring.trial.images.path.dropna()
-    return len(paths) == len(scoring.trial.images) and os.path.isabs(paths.iloc[0])
+    paths = scoring.eval_set.images.path.dropna()
+    return len(paths) == len(scoring.eval_set.images) and os.path.isabs(paths.iloc[0])
 
 
 def _card(scoring: Scoring, image: int, caption: str, marked: pd.DataFrame | None = None) -> dict[str, Any]:
-    trial = scoring.trial
+    eval_set = scoring.eval_set
     layers = {
-        "labels": trial.labels[trial.labels.image == image],
-        "detections": trial.detections[scoring.reported() & (trial.detections.image == image)][:500],
+        "labels": eval_set.labels[eval_set.labels.image == image],
+        "detections": eval_set.detections[scoring.reported() & (eval_set.detections.image == image)][:500],
     }
     if marked is not None:
         layers["marked"] = marked[XYXY].assign(class_name="")
-    return card(trial.images.iloc[image], caption, trial.classes, layers)
+    return card(eval_set.images.iloc[image], caption, eval_set.classes, layers)
 
 
 def _galleries(scoring: Scoring) -> dict[str, list[dict[str, Any]]]:
     if not _has_photos(scoring):
         return {}
     missed, alarms = analysis.mistakes(scoring)
-    with_objects = scoring.trial.labels.image.unique()
+    with_objects = scoring.eval_set.labels.image.unique()
     sample = np.random.default_rng(0).permutation(with_objects)[:_GALLERY]
     return {
         "A random sample": [_card(scoring, image, "") for image in sample],
@@ -234,7 +234,7 @@ def _galleries(scoring: Scoring) -> dict[str, list[dict[str, Any]]]:
 def _suspects(scorings: Mapping[str, Scoring]) -> pd.DataFrame:
     tables = []
     for split, scoring in scorings.items():
-        found, images = analysis.suspects(scoring)[:_SUSPECTS], scoring.trial.images
+        found, images = analysis.suspects(scoring)[:_SUSPECTS], scoring.eval_set.images
         findings = [
             f"labelled {row.labelled_as}, but looks like {row.class_name}"
             if row.kind == "wrong class"

@@ -11,7 +11,7 @@ from torch.nn import functional
 from detection_assets.inference.torch_engine import as_input
 from detection_assets.models.base import LEAST_VISIBLE, Targets
 from detection_assets.settings.card import PAD_VALUE
-from detection_assets.training.pack import Batch
+from detection_assets.training.train_set import Batch
 
 ZOOM = 1.35  # at most, in or out
 MOSAIC_SCALE = 0.85  # tiles are smaller than the canvas, so their images shrink a little

@@ -17,10 +17,10 @@ from detection_assets.settings.models import ModelSettings
 from detection_assets.training import ranks
 from detection_assets.training.checkpoints import Checkpoints, Epoch, TrainingState
 from detection_assets.training.feed import Feed
-from detection_assets.training.pack import Pack
 from detection_assets.training.progress import Progress
-from detection_assets.training.schedule import moment
+from detection_assets.training.schedule import schedule_at
 from detection_assets.training.step import Stepper
+from detection_assets.training.train_set import TrainSet
 
 _VALIDATION_SHARE = 0.06  # of a time budget
 _STEPS_BETWEEN_WAITS = 16  # a GPU's queue is drained this often, so that the clock tells the truth
@@ -45,7 +45,7 @@ def epochs_for(settings: ModelSettings, images: int) -> int | None:
 
 def train(
     detector: Detector,
-    pack: Pack,
+    train_set: TrainSet,
     validate: Callable[[Detector], float],
     hardware: Hardware,
     progress: Progress,
@@ -62,8 +62,8 @@ def train(
     keep_freed_memory()
     called, settings = time.monotonic(), detector.card.settings
     stepper, checkpoints = Stepper(detector, hardware, effort), Checkpoints(checkpoint)
-    feed = Feed(pack, batch_size_for(settings, len(pack)), hardware.device, fixed_shapes=stepper.replays)
-    epochs = epochs_for(settings, len(pack))
+    feed = Feed(train_set, batch_size_for(settings, len(train_set)), hardware.device, fixed_shapes=stepper.replays)
+    epochs = epochs_for(settings, len(train_set))
     steps = max(1, round(epochs * effort)) * feed.steps_an_epoch if epochs else None
     state, best = checkpoints.restore(stepper)
     if state.step:
@@ -82,7 +82,7 @@ def train(
     starts_small = detector.starts_small and effort > 0.5  # a short warm start has no time to grow again
     while not state.finished:
         torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0]))
-        now = moment(pack, share, state.step, len(state.epochs), starts_small=starts_small)
+        now = schedule_at(train_set, share, state.step, len(state.epochs), starts_small=starts_small)
         losses.append(stepper(feed[state.step], now))
         state.step += 1
         share = share_done()

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.evaluation import attributes, coco
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.matching import match
-from detection_assets.evaluation.trial import Trial
 from detection_assets.inference.detections import detect
 from detection_assets.inference.devices import Hardware, first_free, reserved_hardware
 from detection_assets.inference.torch_engine import save_tensors, torch_engine
@@ -23,16 +23,16 @@ from detection_assets.models.kinds import KINDS
 from detection_assets.settings.card import ModelCard
 from detection_assets.training import ranks
 from detection_assets.training.loop import batch_size_for, train
-from detection_assets.training.pack import Pack, packed_pictures
 from detection_assets.training.progress import Progress, write_epochs
+from detection_assets.training.train_set import TrainSet, cached_pictures
 
 _VALIDATION_IMAGES = 500  # enough to rank epochs; the metrics use them all
 
 
 @dataclass(frozen=True)
-class Fitting:
+class TrainJob:
     card: ModelCard
-    targets: Path  # where `write_pack` wrote
+    targets: Path  # where `write_train_set` wrote
     images: pd.DataFrame  # that it packed
     val: Dataset
     shards: Path
@@ -41,7 +41,7 @@ class Fitting:
     new_share: float = 1.0  # of the training images, that the parent has not seen
 
 
-def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
+def fit(job: TrainJob, folder: Path, progress: Progress) -> dict[str, Any]:
     """Train, and write `weights.safetensors`, `card.json` and `epochs.parquet` into `folder`. Returns facts.
 
     Where the best epoch is not the last, `last.safetensors` holds the weights that val had no part in choosing.
@@ -54,21 +54,23 @@ def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
         if job.parent:
             inherit(detector, job.parent)
         effort = warm_effort(ModelCard.read(job.parent), card, job.new_share) if job.parent else 1.0
-        pack, val = Pack(card, job.targets, job.images, job.shards), _sample(job.val)
+        train_set, val = TrainSet(card, job.targets, job.images, job.shards), _sample(job.val)
         own_images = val.images[ranks.number() :: ranks.count()]
-        pictures = packed_pictures(own_images, card.framing, job.shards)
+        pictures = cached_pictures(own_images, card.framing, job.shards)
 
-        def trial(model: Detector, *, boxes_only: bool) -> Trial:
+        def eval_set(model: Detector, *, boxes_only: bool) -> EvalSet:
             found = detect(card, torch_engine(model, hardware, boxes_only=boxes_only), pictures) if pictures else None
-            return Trial(val, pd.concat(ranks.gathered(found), ignore_index=True))
+            return EvalSet(val, pd.concat(ranks.gathered(found), ignore_index=True))
 
         description = f"{ranks.count()} × {hardware}" if ranks.count() > 1 else str(hardware)
         unit = "tiles" if card.settings.tile else "images"
-        progress.say(f"Training {card.settings.kind} on {len(pack)} {unit} at {card.image_size} px, on {description}")
+        progress.say(
+            f"Training {card.settings.kind} on {len(train_set)} {unit} at {card.image_size} px, on {description}"
+        )
         trained = train(
             detector,
-            pack,
-            lambda averaged: coco.mean_ap(trial(averaged, boxes_only=True)),
+            train_set,
+            lambda averaged: coco.mean_ap(eval_set(averaged, boxes_only=True)),
             hardware,
             progress,
             checkpoint=job.checkpoint,
@@ -76,7 +78,7 @@ def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
             effort=effort,
         )
         if card.attributes:
-            matches = match(trial(trained.detector, boxes_only=False), ious=[0.5])
+            matches = match(eval_set(trained.detector, boxes_only=False), ious=[0.5])
             card = card.model_copy(
                 update={"attribute_thresholds": attributes.choose_thresholds(matches, card.attributes)}
             )
@@ -93,7 +95,7 @@ def fit(job: Fitting, folder: Path, progress: Progress) -> dict[str, Any]:
         "val_ap": state.best_ap,
         "val_images_by_rank": ranks.gathered(len(own_images)),
         "seconds": state.seconds,
-        "batch_size": batch_size_for(card.settings, len(pack)),
+        "batch_size": batch_size_for(card.settings, len(train_set)),
         "parameters": sum(parameter.numel() for parameter in detector.parameters()),
         "hardware": description,
     }

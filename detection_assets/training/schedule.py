@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from detection_assets.settings.card import STRIDE
 from detection_assets.training.augment import Canvas
-from detection_assets.training.pack import Pack
+from detection_assets.training.train_set import TrainSet
 
 WARMUP = 0.05  # of the budget
 FINAL_RATE = 0.02  # of the peak
@@ -15,28 +15,28 @@ GROWTH = ((0.35, 0.55), (0.7, 0.75))  # until this share of the budget, images a
 SMALLEST_SIZE = 128  # to which they shrink
 
 
-class Moment(NamedTuple):
+class ScheduleState(NamedTuple):
     rate: float  # of the peak
     mosaic: float  # the share of images
     averaging: float  # how far the averaged weights move towards the present ones
     canvas: Canvas | None
 
 
-def moment(pack: Pack, progress: float, step: int, epoch: int, *, starts_small: bool) -> Moment:
+def schedule_at(train_set: TrainSet, progress: float, step: int, epoch: int, *, starts_small: bool) -> ScheduleState:
     """The recipe when `progress` of the budget is spent."""
     cosine = FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
     scale = next((scale for until, scale in GROWTH if starts_small and progress < until), 1.0)
-    return Moment(
+    return ScheduleState(
         rate=min((progress + 1e-3) / WARMUP, 1) * cosine,
         mosaic=MOSAIC_SHARE * (epoch >= MOSAIC_FROM_EPOCH and progress < MOSAIC_UNTIL),
         averaging=1 / (1 + 0.05 * step),  # the mean of about the last 5% of the steps
-        canvas=_canvas(pack, min(max(scale, SMALLEST_SIZE / pack.card.image_size), 1.0)),
+        canvas=_canvas(train_set, min(max(scale, SMALLEST_SIZE / train_set.card.image_size), 1.0)),
     )
 
 
-def _canvas(pack: Pack, scale: float) -> Canvas | None:
+def _canvas(train_set: TrainSet, scale: float) -> Canvas | None:
     """The mean image's shape, so that little is padding where photos are both tall and wide."""
-    if pack.card.square_input or "zoom" not in pack.card.settings.augment:
+    if train_set.card.square_input or "zoom" not in train_set.card.settings.augment:
         return None
-    width, height = (max(1, int(side * scale / STRIDE + 0.5)) * STRIDE for side in pack.mean_size)
+    width, height = (max(1, int(side * scale / STRIDE + 0.5)) * STRIDE for side in train_set.mean_size)
     return Canvas(height, width, scale)

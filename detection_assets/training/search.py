@@ -25,9 +25,9 @@ from detection_assets.settings.search import Range, Search
 from detection_assets.store.atomic import discard, write_text
 from detection_assets.store.fingerprints import fingerprint
 from detection_assets.training.loop import batch_size_for, epochs_for
-from detection_assets.training.pack import write_pack
 from detection_assets.training.progress import Progress
-from detection_assets.training.recipe import Fitting, fit
+from detection_assets.training.recipe import TrainJob, fit
+from detection_assets.training.train_set import write_train_set
 
 _RANDOM_TRIALS = 5  # before the sampler starts to model the results
 _TRIALS_BEFORE_PRUNING = 3
@@ -36,7 +36,7 @@ _MARKS = 5  # trials are compared at each fifth of their budgets, from the secon
 
 
 @dataclass(frozen=True)
-class Searching:
+class SearchJob:
     settings: NetworkSettings
     train: Dataset
     val: Dataset
@@ -45,7 +45,7 @@ class Searching:
     gpu: bool
 
 
-def search(job: Searching, say: Callable[[str], None]) -> dict[str, Any]:
+def search(job: SearchJob, say: Callable[[str], None]) -> dict[str, Any]:
     """Run the trials. Returns them, and the `winner`'s changes to the settings."""
     plan = job.settings.search
     assert plan
@@ -88,7 +88,7 @@ def cross_validation(train: Dataset, count: int) -> list[tuple[Dataset, Dataset]
     ]
 
 
-def _study(job: Searching, plan: Search) -> optuna.Study:
+def _study(job: SearchJob, plan: Search) -> optuna.Study:
     """The first trial is the model's own settings, where the space holds them. An interrupted one is run again."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     job.folder.mkdir(parents=True, exist_ok=True)
@@ -141,7 +141,7 @@ def _suggest(trial: optuna.Trial, settings: NetworkSettings, name: str, choices:
 
 
 def _run(
-    job: Searching,
+    job: SearchJob,
     trial: optuna.Trial,
     changes: dict[str, Any],
     folds: list[tuple[Dataset, Dataset]],
@@ -177,14 +177,14 @@ def _run(
 
 
 def _fold_ap(
-    job: Searching, settings: NetworkSettings, train: Dataset, val: Dataset, stem: Path, progress: Progress
+    job: SearchJob, settings: NetworkSettings, train: Dataset, val: Dataset, stem: Path, progress: Progress
 ) -> float:
     result, checkpoint = stem.with_suffix(".json"), stem.with_suffix(".safetensors")
     if not result.exists():
         with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
             card, folder = design_card(settings, train), Path(scratch)
-            write_pack(card, train, job.shards, folder)
-            facts = fit(Fitting(card, folder, train.images, val, job.shards, checkpoint=checkpoint), folder, progress)
+            write_train_set(card, train, job.shards, folder)
+            facts = fit(TrainJob(card, folder, train.images, val, job.shards, checkpoint=checkpoint), folder, progress)
         write_text(result, json.dumps(facts["val_ap"]))
         discard(checkpoint)
     return json.loads(result.read_bytes())

@@ -15,8 +15,8 @@ from detection_assets.models.base import Detector, Targets
 from detection_assets.training import ranks
 from detection_assets.training.augment import Canvas, augment
 from detection_assets.training.muon import Muon
-from detection_assets.training.pack import Batch
-from detection_assets.training.schedule import Moment
+from detection_assets.training.schedule import ScheduleState
+from detection_assets.training.train_set import Batch
 
 WEIGHT_DECAY = 0.05
 _EAGER_STEPS = 3  # before a graph is recorded, so that cuDNN and the optimisers have set themselves up
@@ -82,15 +82,15 @@ class Stepper:
         adam = torch.optim.AdamW(for_adam, betas=(0.9, 0.99), weight_decay=0, fused=True, capturable=self.replays)
         return [Muon(for_muon, WEIGHT_DECAY), adam] if for_muon else [adam]
 
-    def __call__(self, batch: Batch, moment: Moment) -> Tensor:
+    def __call__(self, batch: Batch, schedule: ScheduleState) -> Tensor:
         """Learn from a batch. Returns the loss, still on the device."""
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
-                group["lr"].fill_(self._peak_rate * group["share"] * moment.rate)
-        self._mosaic_share.fill_(moment.mosaic)
-        self._average_rate.fill_(moment.averaging)
-        if moment.canvas != self._canvas:  # a graph has fixed shapes
-            self._canvas, self._graph, self._eager_steps = moment.canvas, None, 0
+                group["lr"].fill_(self._peak_rate * group["share"] * schedule.rate)
+        self._mosaic_share.fill_(schedule.mosaic)
+        self._average_rate.fill_(schedule.averaging)
+        if schedule.canvas != self._canvas:  # a graph has fixed shapes
+            self._canvas, self._graph, self._eager_steps = schedule.canvas, None, 0
         while True:
             try:
                 return self._replay(batch) if self.replays else self._step(batch)

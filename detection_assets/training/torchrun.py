@@ -19,7 +19,7 @@ from torch import distributed
 from detection_assets.errors import UserError
 from detection_assets.training import ranks
 from detection_assets.training.progress import Progress
-from detection_assets.training.recipe import Fitting, fit
+from detection_assets.training.recipe import TrainJob, fit
 
 # While open, it gives the module that each rank runs, and the variables by which its messages find their way back.
 Channel = AbstractContextManager[tuple[str, dict[str, str]]]
@@ -27,7 +27,7 @@ Channel = AbstractContextManager[tuple[str, dict[str, str]]]
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def fit_on_ranks(job: Fitting, folder: Path, progress: Progress, channel: Channel | None = None) -> dict[str, Any]:
+def fit_on_ranks(job: TrainJob, folder: Path, progress: Progress, channel: Channel | None = None) -> dict[str, Any]:
     """`fit`, in as many processes as the card's `devices`. Without a channel, they print."""
     count = job.card.settings.devices
     with tempfile.TemporaryDirectory() as private, channel or nullcontext((__name__, {})) as (module, variables):

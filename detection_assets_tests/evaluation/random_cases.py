@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from detection_assets.evaluation.trial import Trial
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.formats.loading import load_dataset
 from detection_assets.formats.results import read_predictions
 from detection_assets.settings.project import DatasetSettings
@@ -64,6 +64,6 @@ def as_files(folder, document, results):
     )
 
 
-def trial_of(labels, results, **options):
+def eval_set_of(labels, results, **options):
     dataset, _ = load_dataset(DatasetSettings(path=labels), for_scoring=True)
-    return Trial(dataset, read_predictions(results, dataset), **options)
+    return EvalSet(dataset, read_predictions(results, dataset), **options)

@@ -6,10 +6,10 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.scoring import Scoring, look_up
-from detection_assets.evaluation.trial import Trial
 from detection_assets.geometry.boxes import COCO_IOUS
-from detection_assets_tests.evaluation.random_cases import as_files, random_case, trial_of
+from detection_assets_tests.evaluation.random_cases import as_files, eval_set_of, random_case
 from detection_assets_tests.support import command, detected, labelled
 
 TWELVE = [("ap", None), ("ap", 0.5), ("ap", 0.75)]
@@ -29,7 +29,7 @@ def oracle(labels, results, shape):
 
 
 def assert_equals_pycocotools(labels, results, shape):
-    expected, scoring = oracle(labels, results, shape), Scoring(trial_of(labels, results))
+    expected, scoring = oracle(labels, results, shape), Scoring(eval_set_of(labels, results))
     table = scoring.table(only={f"coco_{shape}_{name}" for name, _ in TWELVE})
     ours = [look_up(table, f"coco_{shape}_{name}", iou=iou) for name, iou in TWELVE]
     assert [-1 if value is None else value for value in ours] == pytest.approx(expected.stats, abs=1e-9)
@@ -37,10 +37,10 @@ def assert_equals_pycocotools(labels, results, shape):
     rows = (
         table.dropna()
         .pivot(index="iou", columns="class_name", values="value")
-        .reindex(index=COCO_IOUS, columns=scoring.trial.classes)
+        .reindex(index=COCO_IOUS, columns=scoring.eval_set.classes)
     )
     assert rows.fillna(-1).to_numpy() == pytest.approx(by_class, abs=1e-9)
-    own = scoring.matches(shape).class_aps(np.ones((1, len(scoring.trial.images))))[0]
+    own = scoring.matches(shape).class_aps(np.ones((1, len(scoring.eval_set.images))))[0]
     assert np.nan_to_num(own, nan=-1) == pytest.approx(by_class, abs=1e-9)
 
 
@@ -63,7 +63,7 @@ def test_the_published_figures(real_data, shape, name):
 
 
 def scores(dataset, rows):
-    return Scoring(Trial(dataset, detected(rows))).table()
+    return Scoring(EvalSet(dataset, detected(rows))).table()
 
 
 def test_no_predictions_score_zero():
@@ -86,7 +86,7 @@ def test_one_of_ten_found():
 
 def test_a_class_without_objects_is_not_measured_but_its_false_alarms_show():
     found = detected([("a", "cat", 0.9, 0, 0, 10, 10), ("a", "dog", 0.9, 50, 50, 60, 60)])
-    table = Scoring(Trial(labelled([("a", "cat", 0, 0, 10, 10)]), found), {"cat": 0.5, "dog": 0.5}).table()
+    table = Scoring(EvalSet(labelled([("a", "cat", 0, 0, 10, 10)]), found), {"cat": 0.5, "dog": 0.5}).table()
     assert look_up(table, "coco_box_ap") == pytest.approx(1)
     assert look_up(table, "coco_box_ap", "dog") is None
     assert look_up(table, "precision", "dog", 0.5) == 0
@@ -101,12 +101,12 @@ def test_a_difficult_object_is_neither_a_miss_nor_a_false_positive(found):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_removing_the_lowest_scores_never_raises_ap(tmp_path, seed):
-    trial, metrics = (
-        trial_of(*as_files(tmp_path, *random_case(seed))),
+    eval_set, metrics = (
+        eval_set_of(*as_files(tmp_path, *random_case(seed))),
         ["coco_box_ap", "voc07_ap", "voc12_ap", "trapezoid_ap"],
     )
     values = [
-        Scoring(trial.with_detections(trial.detections.score > floor)).table(only=metrics).value
+        Scoring(eval_set.with_detections(eval_set.detections.score > floor)).table(only=metrics).value
         for floor in np.arange(0.05, 1, 0.2)
     ]
     assert (np.diff(values, axis=0) <= 1e-12).all()

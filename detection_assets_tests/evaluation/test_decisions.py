@@ -8,13 +8,13 @@ import pandas as pd
 import pytest
 
 from detection_assets.evaluation import analysis, bootstrap, coco
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.gate import check_gate
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import Scoring
 from detection_assets.evaluation.thresholds import best_threshold
-from detection_assets.evaluation.trial import Trial
 from detection_assets.settings.project import Gate
-from detection_assets_tests.evaluation.random_cases import as_files, random_case, trial_of
+from detection_assets_tests.evaluation.random_cases import as_files, eval_set_of, random_case
 from detection_assets_tests.support import detected, labelled, write
 
 
@@ -24,8 +24,8 @@ def test_weighting_images_equals_repeating_them(tmp_path):
         result | {"score": score}
         for result, score in zip(results, np.random.default_rng(0).random(len(results)), strict=True)
     ]
-    trial = trial_of(*as_files(tmp_path, document, results))
-    times = np.arange(len(trial.images)) % 3
+    eval_set = eval_set_of(*as_files(tmp_path, document, results))
+    times = np.arange(len(eval_set.images)) % 3
 
     def repeated(rows, images):
         return pd.concat(
@@ -35,18 +35,18 @@ def test_weighting_images_equals_repeating_them(tmp_path):
 
     dataset = replace(
         labelled([]),
-        images=repeated(trial.images, trial.images.index),
-        instances=repeated(trial.labels, trial.labels.image),
+        images=repeated(eval_set.images, eval_set.images.index),
+        instances=repeated(eval_set.labels, eval_set.labels.image),
     )
-    expected = coco.mean_ap(Trial(dataset, repeated(trial.detections, trial.detections.image)))
-    assert np.nanmean(match(trial).class_aps(times[None])) == pytest.approx(expected, abs=1e-9)
+    expected = coco.mean_ap(EvalSet(dataset, repeated(eval_set.detections, eval_set.detections.image)))
+    assert np.nanmean(match(eval_set).class_aps(times[None])) == pytest.approx(expected, abs=1e-9)
 
 
 def half_found(images, groups=None):
     dataset = labelled([(f"{image}", "cat", 0, 0, 10, 10) for image in range(images)])
     if groups is not None:
         dataset = replace(dataset, images=dataset.images.assign(group=groups))
-    return match(Trial(dataset, detected([(f"{image}", "cat", 0.9, 0, 0, 10, 10) for image in range(images // 2)])))
+    return match(EvalSet(dataset, detected([(f"{image}", "cat", 0.9, 0, 0, 10, 10) for image in range(images // 2)])))
 
 
 def test_an_interval_is_the_binomial_one_and_widens_with_groups():
@@ -91,7 +91,7 @@ def test_error_types_confusion_and_suspects():
         ("cat", 0.9, 0, 50, 10, 60),
         ("cat", 0.1, 0, 80, 10, 90),
     ]
-    scoring = Scoring(Trial(dataset, detected([("a", *row) for row in rows])), {"cat": 0.5, "dog": 0.5})
+    scoring = Scoring(EvalSet(dataset, detected([("a", *row) for row in rows])), {"cat": 0.5, "dog": 0.5})
     assert analysis.confusion(scoring).tolist() == [[1, 1, 0], [0, 1, 1], [1, 0, 0]]
     assert {cost.name for cost in analysis.error_costs(scoring) if cost.ap > 0} == {
         "Wrong class",

@@ -4,8 +4,8 @@ from itertools import pairwise
 import pytest
 
 from detection_assets.evaluation import voc
-from detection_assets.evaluation.trial import Trial
-from detection_assets_tests.evaluation.random_cases import as_files, random_case, trial_of
+from detection_assets.evaluation.eval_set import EvalSet
+from detection_assets_tests.evaluation.random_cases import as_files, eval_set_of, random_case
 from detection_assets_tests.support import detected, labelled
 
 
@@ -44,10 +44,10 @@ def plain_reference(labels, detections, threshold):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_random_cases_equal_a_plain_reference(tmp_path, seed):
-    trial = trial_of(*as_files(tmp_path, *random_case(seed)))
-    ours = {figure[:3]: figure.value for figure in voc.figures(trial, [0.3, 0.5, 0.8])}
-    for name in trial.labels.class_name[~trial.ignored].unique():
-        rows = [list(table[table.class_name == name].itertuples()) for table in (trial.labels, trial.detections)]
+    eval_set = eval_set_of(*as_files(tmp_path, *random_case(seed)))
+    ours = {figure[:3]: figure.value for figure in voc.figures(eval_set, [0.3, 0.5, 0.8])}
+    for name in eval_set.labels.class_name[~eval_set.ignored].unique():
+        rows = [list(table[table.class_name == name].itertuples()) for table in (eval_set.labels, eval_set.detections)]
         for threshold in (0.3, 0.5, 0.8):
             assert [ours[metric, name, threshold] for metric in voc.METRICS] == pytest.approx(
                 plain_reference(*rows, threshold), abs=1e-9
@@ -61,14 +61,14 @@ def test_the_published_answers(real_data):
                 *score, x, y, width, height = map(float, numbers)
                 yield file.stem, name, *score, x, y, x + width + 1, y + height + 1  # its pixels are inclusive
 
-    trial = Trial(labelled(list(rows("groundtruths")), size=300), detected(list(rows("detections"))))
-    ours = {figure.metric: round(figure.value, 4) for figure in voc.figures(trial, [0.3])}
+    eval_set = EvalSet(labelled(list(rows("groundtruths")), size=300), detected(list(rows("detections"))))
+    ours = {figure.metric: round(figure.value, 4) for figure in voc.figures(eval_set, [0.3])}
     assert (ours["voc12_ap"], ours["voc07_ap"]) == (0.2457, 0.2684)
 
 
 def test_a_recall_of_three_tenths_reaches_its_step():
     places = [(x, 0, x + 5, 5) for x in range(0, 100, 10)]
-    trial = Trial(
+    eval_set = EvalSet(
         labelled([("a", "cat", *box) for box in places]), detected([("a", "cat", 0.9, *box) for box in places[:3]])
     )
-    assert next(voc.figures(trial, [0.5])).value == pytest.approx(4 / 11)
+    assert next(voc.figures(eval_set, [0.5])).value == pytest.approx(4 / 11)

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from detection_assets.evaluation import coco
-from detection_assets.evaluation.trial import Trial
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference import tta
 from detection_assets.inference.fusion import choose_weights, cluster, fuse
 from detection_assets.inference.predictor import Predictor
 from detection_assets.pipeline import publishing
-from detection_assets.pipeline.champion import crown
+from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.model import ModelStages
 from detection_assets_tests.models.builders import card
 from detection_assets_tests.support import TINY, detected, labelled, run_data, run_model, stages_for, write_project
@@ -44,7 +44,7 @@ def test_a_source_counts_once_for_an_object():
 def test_a_worse_source_gets_less_weight():
     truth = labelled([("i", "cat", 0, 0, 20, 20)])
     sources = [detected([("i", "cat", 0.9, 5, 0, 25, 20)]), detected([("i", "cat", 0.9, 0, 0, 20, 20)])]
-    weights = choose_weights(cluster(sources), 2, 10, lambda found: coco.mean_ap(Trial(truth, found)))
+    weights = choose_weights(cluster(sources), 2, 10, lambda found: coco.mean_ap(EvalSet(truth, found)))
     assert weights == pytest.approx([1 / 11, 10 / 11])
 
 
@@ -92,7 +92,7 @@ def test_an_ensemble_is_scored_ranked_exported_and_served(tmp_path, shapes):
     assert "ensemble" in publishing.board(data)[1].read_text()
     export = stages.export().facts
     assert (export["served_by"], export["verified"]) == ("ONNX", True)
-    assert [each.decision for each in crown(data)] == ["promoted"]
+    assert [each.decision for each in promote_best(data)] == ["promoted"]
     val = data.dataset().split("val").images
     served = Predictor(tmp_path / "store/champions/d", engine="onnx").predict_listed(val, min_score=0)
     scored = made["predictions"].table("predictions").query("split == 'val'")

@@ -11,7 +11,7 @@ from detection_assets.geometry.boxes import XYXY
 from detection_assets.geometry.framing import Framing
 from detection_assets.inference.detections import detect, load_pictures
 from detection_assets.settings.card import ModelCard
-from detection_assets.training.pack import Pack
+from detection_assets.training.train_set import TrainSet
 from detection_assets_tests.models.builders import card
 from detection_assets_tests.support import pixels, stages_for
 
@@ -63,13 +63,13 @@ def test_each_object_is_found_once_wherever_the_tiles_cut_it(seed):
 def test_training_tiles_hold_the_original_pixels_and_their_objects(tmp_path, shapes):
     stages = stages_for(tmp_path, shapes, tile=96, image_size=None)
     targets, train = stages.targets(), stages.data.dataset().split("train")
-    pack = Pack(ModelCard.read(targets.folder), targets.folder, train.images, stages.data.cache("shards"))
+    train_set = TrainSet(ModelCard.read(targets.folder), targets.folder, train.images, stages.data.cache("shards"))
     views = targets.table("views").merge(train.images, on="content_hash", how="left")
     assert set(views.split) == {"train"}
     tiles = views[(views.right - views.left == 96) & (views.objects > 0)]
     assert len(tiles) > len(train.images)
     for tile in tiles[:20].itertuples():
-        batch, window = pack.batch([tile.Index]), (tile.left, tile.top, tile.right, tile.bottom)
+        batch, window = train_set.batch([tile.Index]), (tile.left, tile.top, tile.right, tile.bottom)
         assert np.array_equal(batch.images[0], Image.open(tile.path).convert("RGB").crop(window))
         whole = train.instances.loc[train.instances.image_id == tile.image_id, XYXY].to_numpy() - window[:2] * 2
         assert all(box in whole.clip(0, 96).tolist() for box in batch.boxes[0].tolist())

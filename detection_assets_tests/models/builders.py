@@ -2,7 +2,7 @@ import torch
 
 from detection_assets.models.base import MASK_SIDE
 from detection_assets.settings.card import ModelCard
-from detection_assets.training.pack import Batch
+from detection_assets.training.train_set import Batch
 from detection_assets_tests.support import TINY
 
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from detection_assets.errors import UserError
-from detection_assets.evaluation.trial import Trial
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference.devices import choose_hardware
 from detection_assets.inference.predictor import Predictor, onnx_engine
@@ -29,9 +29,9 @@ from detection_assets_tests.support import Killed, detected, labelled, write
 
 
 def finder(images=100, **found):
-    """A trial where each image holds one object of each class, found in the given images."""
+    """An evaluation set where each image holds one object of each class, found in the given images."""
     dataset = labelled([(f"{image}", name, 0, 0, 9, 9) for image in range(images) for name in found])
-    return Trial(
+    return EvalSet(
         dataset, detected([(f"{image}", name, 0.9, 0, 0, 9, 9) for name, own in found.items() for image in own])
     )
 
@@ -54,8 +54,8 @@ def test_judgements(challenger, challengers, better, reason):
 
 
 def test_a_narrow_win_does_not_count_after_many_tries():
-    trials = finder(cat=range(56)), finder(cat=range(50))
-    assert [judge(*trials, earlier=earlier).better for earlier in (0, 30)] == [True, False]
+    eval_sets = finder(cat=range(56)), finder(cat=range(50))
+    assert [judge(*eval_sets, earlier=earlier).better for earlier in (0, 30)] == [True, False]
 
 
 def test_three_images_prove_nothing():

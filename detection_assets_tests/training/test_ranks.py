@@ -5,7 +5,7 @@ from detection_assets.evaluation.scoring import look_up
 from detection_assets.settings.card import ModelCard
 from detection_assets.training import ranks
 from detection_assets.training.feed import Feed
-from detection_assets.training.pack import Pack
+from detection_assets.training.train_set import TrainSet
 from detection_assets_tests.support import run_data, run_model, stages_for, write_project
 
 
@@ -26,11 +26,11 @@ def test_two_ranks_learn_as_one_does_and_count_each_val_image_once(tmp_path, sha
 def test_the_ranks_parts_make_up_the_whole_batch(tmp_path, shapes, monkeypatch):
     stages = stages_for(tmp_path, shapes)
     folder, images = stages.targets().folder, stages.data.dataset().split("train").images
-    pack = Pack(ModelCard.read(folder), folder, images, stages.data.cache("shards"))
+    train_set = TrainSet(ModelCard.read(folder), folder, images, stages.data.cache("shards"))
 
     def part(number, count):
         monkeypatch.setattr(ranks, "number", lambda: number)
         monkeypatch.setattr(ranks, "count", lambda: count)
-        return Feed(pack, 8, torch.device("cpu"), fixed_shapes=False)[7].images
+        return Feed(train_set, 8, torch.device("cpu"), fixed_shapes=False)[7].images
 
     assert torch.equal(torch.stack([part(0, 2), part(1, 2)], dim=1).flatten(0, 1), part(0, 1))

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from detection_assets.errors import UserError
 from detection_assets.evaluation import coco
+from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.scoring import look_up
-from detection_assets.evaluation.trial import Trial
 from detection_assets.inference.devices import first_free
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import save_tensors
@@ -19,10 +19,10 @@ from detection_assets.models.kinds import KINDS, design_card
 from detection_assets.settings.models import YoloV1Settings
 from detection_assets.training.checkpoints import Checkpoints
 from detection_assets.training.muon import orthogonalise
-from detection_assets.training.pack import write_pack
 from detection_assets.training.progress import Progress
-from detection_assets.training.recipe import Fitting, fit, inherit, warm_effort
-from detection_assets.training.schedule import moment
+from detection_assets.training.recipe import TrainJob, fit, inherit, warm_effort
+from detection_assets.training.schedule import schedule_at
+from detection_assets.training.train_set import write_train_set
 from detection_assets_tests.models.builders import card
 from detection_assets_tests.support import Killed, read, stages_for
 
@@ -55,7 +55,7 @@ def test_a_resumed_training_ends_with_identical_weights(tmp_path, shapes, monkey
 
 def test_the_best_epoch_is_kept_and_the_last_beside_it(tmp_path, shapes, monkeypatch):
     aps = iter([0.1, 0.3, 0.2])
-    monkeypatch.setattr(coco, "mean_ap", lambda trial: next(aps))
+    monkeypatch.setattr(coco, "mean_ap", lambda eval_set: next(aps))
     model = stages_for(tmp_path, shapes, epochs=3).model()
     assert (model.facts["best_epoch"], model.facts["val_ap"]) == (2, 0.3)
     steps = [load_file(model.folder / f"{name}.safetensors")["head.logits.weight"] for name in ("weights", "last")]
@@ -149,8 +149,8 @@ def test_orthogonalising_equals_the_published_iteration(shape):
     [(0, 0, (192, 224, 0.55), 0), (0.5, 30, (256, 288, 0.75), 0.7), (0.9, 54, (352, 384, 1), 0)],
 )
 def test_images_grow_and_mosaic_comes_and_goes(progress, epoch, canvas, mosaic):
-    pack = SimpleNamespace(card=card(size=416), mean_size=(385, 343))
-    now = moment(pack, progress, 0, epoch, starts_small=True)
+    train_set = SimpleNamespace(card=card(size=416), mean_size=(385, 343))
+    now = schedule_at(train_set, progress, 0, epoch, starts_small=True)
     assert (now.canvas, now.mosaic) == (canvas, mosaic)
 
 
@@ -167,10 +167,10 @@ def test_yolo_v1_overfits_eight_images(real_data, tmp_path):
     eight, _ = read(real_data / "voc_mapping_csv/8examples.csv")
     eight = replace(eight, images=eight.images.assign(content_hash=eight.images.image_id))
     own = design_card(YoloV1Settings(image_size=128, epochs=50, augment=[]), eight)
-    write_pack(own, eight, tmp_path / "shards", tmp_path)
-    fit(Fitting(own, tmp_path, eight.images, eight, tmp_path / "shards"), tmp_path, Progress())
-    trial = Trial(eight, Predictor(tmp_path).predict_listed(eight.images))
-    assert coco.precisions(coco.evaluate(trial))[0, ..., 0].mean() >= 0.9
+    write_train_set(own, eight, tmp_path / "shards", tmp_path)
+    fit(TrainJob(own, tmp_path, eight.images, eight, tmp_path / "shards"), tmp_path, Progress())
+    eval_set = EvalSet(eight, Predictor(tmp_path).predict_listed(eight.images))
+    assert coco.precisions(coco.evaluate(eval_set))[0, ..., 0].mean() >= 0.9
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Pairs(NamedTuple):
         return Pairs(*(column[kept] for column in self))
 
 
-class Trial:
+class EvalSet:
     """`detections` has the columns of the `predictions` view. Those of other images are left out.
 
     Both tables gain `image` and `category`, the positions in `images` and `classes`.
@@ -44,14 +44,14 @@ class Trial:
         detections: pd.DataFrame,
         *,
         masks: bool | None = None,
-        described: Collection[str] | None = None,
+        classes_with_attributes: Collection[str] | None = None,
     ) -> None:
-        """What the detector can do is read off its detections, unless `masks` and `described` say.
+        """What the detector can do is read off its detections, unless `masks` and `classes_with_attributes` say.
 
-        `described` names the classes that carry attributes, and is empty for a detector without them.
+        `classes_with_attributes` names the classes that carry attributes, and is empty for a detector without them.
         """
         self._with_masks = bool(len(detections) and detections.rle.notna().all()) if masks is None else masks
-        self._described, self._class_ids = described, dataset.class_ids
+        self._classes_with_attributes, self._class_ids = classes_with_attributes, dataset.class_ids
         # In the order of their ids, which is how COCO's evaluator breaks ties between images.
         ids = dataset.images.image_id.tolist()
         order = sorted(range(len(ids)), key=lambda row: natural_order(ids[row]))
@@ -61,7 +61,7 @@ class Trial:
         self.labels, self.detections = self._numbered(dataset.instances), self._numbered(detections)
         self._pairs: dict[tuple[Any, ...], Pairs] = {}
 
-    def with_detections(self, kept: np.ndarray) -> "Trial":
+    def with_detections(self, kept: np.ndarray) -> "EvalSet":
         other = copy.copy(self)
         other.detections, other._pairs = self.detections[kept].reset_index(drop=True), {}
         return other
@@ -92,9 +92,9 @@ class Trial:
         return ["box", "mask"] if self._with_masks and self.labels.rle.notna().all() else ["box"]
 
     @cached_property
-    def described_classes(self) -> Collection[str]:
+    def classes_with_attributes(self) -> Collection[str]:
         """The classes whose attributes are scored."""
-        given = self._described
+        given = self._classes_with_attributes
         if not (self.attributes and (self.detections.attributes.map(len).any() if given is None else given)):
             return []
         if _FASHIONPEDIA.items() <= self._class_ids.items():

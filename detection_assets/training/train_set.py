@@ -18,7 +18,7 @@ from detection_assets.models.base import LEAST_VISIBLE, MASK_SIDE, Objects, Targ
 from detection_assets.models.kinds import KINDS
 from detection_assets.settings.card import PAD_VALUE, ModelCard
 from detection_assets.store.tables import read_table, write_table
-from detection_assets.training.shards import VIEW, WINDOW, PackedImages, pack_images
+from detection_assets.training.image_cache import VIEW, WINDOW, CachedImages, cache_images
 
 
 class Batch(NamedTuple):
@@ -40,9 +40,9 @@ class Batch(NamedTuple):
         return Targets(self.boxes, self.valid, self.boxes, rows, objects)
 
 
-def write_pack(card: ModelCard, train: Dataset, shards: Path, folder: Path) -> dict[str, Any]:
+def write_train_set(card: ModelCard, train: Dataset, shards: Path, folder: Path) -> dict[str, Any]:
     """Write the training split's objects and cell targets into `folder`, and its images into `shards`."""
-    index, decoded = pack_images(train.images, card.framing, shards)
+    index, decoded = cache_images(train.images, card.framing, shards)
     views, objects = _views_and_objects(train, index)
     origins = objects[["left", "top"] * 2].to_numpy(float)
     scales = objects[["columns", "rows"] * 2].to_numpy(float) / (objects[["right", "bottom"] * 2].to_numpy() - origins)
@@ -70,7 +70,7 @@ def write_pack(card: ModelCard, train: Dataset, shards: Path, folder: Path) -> d
             masks[row] = np.packbits(rle.sample_window(mask, height, box, (side, side)), axis=1)
     masks.flush()
     write_table(folder / "views.parquet", views[[*VIEW, "objects"]])
-    lost = _write_cells(Pack(card, folder, train.images, shards), folder)
+    lost = _write_cells(TrainSet(card, folder, train.images, shards), folder)
     return {
         "images": len(train.images),
         "tiles": len(views) if card.settings.tile else None,
@@ -105,28 +105,28 @@ def _views_and_objects(train: Dataset, index: pd.DataFrame) -> tuple[pd.DataFram
     return views.drop(np.random.default_rng(0).permutation(empty)[len(views) - len(empty) :]), objects
 
 
-def _write_cells(pack: "Pack", folder: Path) -> int:
+def _write_cells(train_set: "TrainSet", folder: Path) -> int:
     """Write the unaugmented cell-grid targets, and count the objects that they cannot hold."""
     cells, lost = None, 0
-    for start in range(0, len(pack), 32):
-        targets = pack.batch(range(start, min(start + 32, len(pack))), pixels=False).targets()
-        grid, represented = KINDS[pack.card.settings.kind].encode_cells(pack.card, targets, pack.shape)
+    for start in range(0, len(train_set), 32):
+        targets = train_set.batch(range(start, min(start + 32, len(train_set))), pixels=False).targets()
+        grid, represented = KINDS[train_set.card.settings.kind].encode_cells(train_set.card, targets, train_set.shape)
         if cells is None:
             cells = np.lib.format.open_memmap(
-                folder / "cells.npy", "w+", grid.numpy().dtype, (len(pack), *grid.shape[1:])
+                folder / "cells.npy", "w+", grid.numpy().dtype, (len(train_set), *grid.shape[1:])
             )
         cells[start : start + 32] = grid.numpy()
         lost += int((targets.valid & ~represented).sum())
     return lost
 
 
-class Pack:
-    """The split that `write_pack` wrote, as batches. Shards that have been pruned are made again."""
+class TrainSet:
+    """The split that `write_train_set` wrote, as batches. Shards that have been pruned are made again."""
 
     def __init__(self, card: ModelCard, folder: Path, images: pd.DataFrame, shards: Path) -> None:
         self.card = card
-        views = read_table(folder / "views.parquet").merge(pack_images(images, card.framing, shards)[0], on=VIEW)
-        self.pixels = PackedImages(views, shards / card.framing.name)
+        views = read_table(folder / "views.parquet").merge(cache_images(images, card.framing, shards)[0], on=VIEW)
+        self.pixels = CachedImages(views, shards / card.framing.name)
         self.sizes = views[["columns", "rows"]].to_numpy(np.float32)
         self.mean_size = self.sizes.mean(axis=0, dtype=float)
         self.shape = card.input_shape(views["rows"].max(), views["columns"].max())
@@ -152,10 +152,10 @@ class Pack:
         return Batch(**{name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
-def packed_pictures(images: pd.DataFrame, framing: Framing, shards: Path) -> list[Picture]:
+def cached_pictures(images: pd.DataFrame, framing: Framing, shards: Path) -> list[Picture]:
     """Images for prediction, read from the shards as they are needed."""
-    views = images.merge(pack_images(images, framing, shards)[0], on="content_hash")
-    pixels = PackedImages(views, shards / framing.name)
+    views = images.merge(cache_images(images, framing, shards)[0], on="content_hash")
+    pixels = CachedImages(views, shards / framing.name)
     return [
         Picture(row.image_id, pixels[row.Index], (row.width, row.height), (row.left, row.top, row.right, row.bottom))
         for row in views.itertuples()

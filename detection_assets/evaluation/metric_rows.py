@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Figure(NamedTuple):
+class MetricRow(NamedTuple):
     metric: str
     class_name: str | None  # None: the mean over classes
     iou: float | None  # None: the mean over thresholds
     value: float
 
 
-def tabulate(metric: str, values: np.ndarray, ious: Sequence[float], classes: Sequence[str]) -> Iterator[Figure]:
+def tabulate(metric: str, values: np.ndarray, ious: Sequence[float], classes: Sequence[str]) -> Iterator[MetricRow]:
     """An (IoU, class) array with its means. A class that is NaN was not measured, and gives no rows."""
     measured = ~np.isnan(values).any(axis=0)
     columns = [(name, column) for name, column, kept in zip(classes, values.T, measured, strict=True) if kept]
     for name, column in [(None, values[:, measured].mean(axis=1)), *columns] if columns else []:
-        yield Figure(metric, name, None, float(column.mean()))
-        yield from (Figure(metric, name, iou, float(value)) for iou, value in zip(ious, column, strict=True))
+        yield MetricRow(metric, name, None, float(column.mean()))
+        yield from (MetricRow(metric, name, iou, float(value)) for iou, value in zip(ious, column, strict=True))

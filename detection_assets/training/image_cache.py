@@ -22,7 +22,7 @@ _SHARD_BYTES = 1 << 30
 _OPEN_SHARDS = 128  # each holds a file descriptor
 
 
-def pack_images(images: pd.DataFrame, framing: Framing, shards: Path) -> tuple[pd.DataFrame, int]:
+def cache_images(images: pd.DataFrame, framing: Framing, shards: Path) -> tuple[pd.DataFrame, int]:
     """The index of the shards, a row a view, once they hold `images`; and how many images had to be decoded."""
     folder = shards / framing.name
     folder.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ def _write_shard(images: pd.DataFrame, framing: Framing, folder: Path) -> pd.Dat
     return index
 
 
-class PackedImages:
+class CachedImages:
     """The pixels of some rows of the index."""
 
     def __init__(self, views: pd.DataFrame, folder: Path) -> None:
