@@ -9,11 +9,15 @@ COCO_IOUS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
 
 
 def box_area(xyxy: np.ndarray) -> np.ndarray:
+    """The areas of (…, 4) boxes, which must have x1 ≤ x2 and y1 ≤ y2."""
     return (xyxy[..., 2] - xyxy[..., 0]) * (xyxy[..., 3] - xyxy[..., 1])
 
 
 def box_iou(first: np.ndarray, second: np.ndarray, of_first: np.ndarray | bool = False) -> np.ndarray:
-    """IoU of boxes that broadcast, 0 for empty ones. Where `of_first`, the overlap is a share of `first` alone."""
+    """IoU of (…, 4) boxes that broadcast, 0 for empty ones.
+
+    Where `of_first`, the overlap is a share of `first` alone, as COCO measures a detection against a crowd.
+    """
     sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
     overlap = sides.clip(min=0).prod(axis=-1)
     union = np.where(of_first, box_area(first), box_area(first) + box_area(second) - overlap)
@@ -21,6 +25,7 @@ def box_iou(first: np.ndarray, second: np.ndarray, of_first: np.ndarray | bool =
 
 
 def to_xywh(xyxy: np.ndarray) -> np.ndarray:
+    """(…, 4) boxes as COCO's left, top, width and height."""
     return np.concatenate([xyxy[..., :2], xyxy[..., 2:] - xyxy[..., :2]], axis=-1)
 
 

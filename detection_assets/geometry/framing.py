@@ -13,9 +13,9 @@ _EDGE = 0.01  # of a tile: a box that ends this near its edge may go on beyond i
 
 
 class Framing(NamedTuple):
-    image_size: int
-    tile: int | None = None
-    overlap: float = 0.25
+    image_size: int  # the longer side of the network's input
+    tile: int | None = None  # a tile's side, in the original image's pixels
+    overlap: float = 0.25  # the least share of a tile's side that its neighbour also covers
 
     @property
     def name(self) -> str:
@@ -26,9 +26,13 @@ class Framing(NamedTuple):
         whole = (0, 0, width, height), fit_size(width, height, self.image_size)
         if not self.tile:
             return [whole]
-        across, down = min(self.tile, width), min(self.tile, height)
-        size = fit_size(across, down, max(1, round(max(across, down) * self.image_size / self.tile)))
-        tiles = [((x, y, x + across, y + down), size) for y in self._starts(height) for x in self._starts(width)]
+        tile_width = min(self.tile, width)
+        tile_height = min(self.tile, height)
+        longest = max(1, round(max(tile_width, tile_height) * self.image_size / self.tile))
+        size = fit_size(tile_width, tile_height, longest)
+        tiles = [
+            ((x, y, x + tile_width, y + tile_height), size) for y in self._starts(height) for x in self._starts(width)
+        ]
         return [whole, *tiles] if len(tiles) > 1 else tiles
 
     def cut_by_tile_edge(
@@ -36,17 +40,20 @@ class Framing(NamedTuple):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Of boxes in `windows` of images of `sizes`: which an edge cuts, and which another view sees better.
 
+        `boxes` and `windows` are (n, 4) xyxy and `sizes` is (n, 2) width and height, in the original image's pixels.
         What is shorter than the overlap is whole in some tile, so neither a piece nor the shrunken image is needed.
         """
         assert self.tile
-        inner = windows != np.hstack([np.zeros_like(sizes), sizes])
-        at_edge = inner & (np.abs(boxes - windows) <= _EDGE * self.tile)
-        cut = at_edge[:, :2] | at_edge[:, 2:]
+        inner_edge = windows != np.hstack([np.zeros_like(sizes), sizes])
+        at_edge = inner_edge & (np.abs(boxes - windows) <= _EDGE * self.tile)
+        cut = at_edge[:, :2] | at_edge[:, 2:]  # (n, xy), as is `short`
         short = boxes[:, 2:] - boxes[:, :2] < (self.overlap - 3 * _EDGE) * self.tile
         shrunken = (windows[:, 2:] - windows[:, :2]).max(axis=1) > self.tile
-        return cut.any(axis=1), (cut & short).any(axis=1) | (shrunken & short.all(axis=1))
+        seen_better = (cut & short).any(axis=1) | (shrunken & short.all(axis=1))
+        return cut.any(axis=1), seen_better
 
     def _starts(self, length: int) -> list[int]:
+        """Where the tiles start along a side, evenly spaced from end to end."""
         assert self.tile
         slack = max(0, length - self.tile)
         steps = math.ceil(slack / math.floor(self.tile * (1 - self.overlap)))

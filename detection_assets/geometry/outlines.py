@@ -6,7 +6,15 @@ import numpy as np
 
 from detection_assets.geometry import rle
 
-Point = tuple[int, int]
+Point = tuple[int, int]  # x, y
+
+# A pixel's sides, clockwise, as offsets from it: (the neighbour beyond, start corner, end corner).
+_SIDES = (
+    ((0, -1), (0, 0), (1, 0)),  # top
+    ((1, 0), (1, 0), (1, 1)),  # right
+    ((0, 1), (1, 1), (0, 1)),  # bottom
+    ((-1, 0), (0, 1), (0, 0)),  # left
+)
 
 
 def outline(mask: str, height: int, width: int) -> np.ndarray:
@@ -27,9 +35,7 @@ def outline(mask: str, height: int, width: int) -> np.ndarray:
 def _rings(pixels: np.ndarray) -> list[list[Point]]:
     """The closed borders of a padded mask, by their corners."""
     onward: dict[Point, list[Point]] = defaultdict(list)
-    # Each side of a pixel that faces background, as (neighbour's offset, start corner, end corner), clockwise.
-    sides = (((0, -1), (0, 0), (1, 0)), ((1, 0), (1, 0), (1, 1)), ((0, 1), (1, 1), (0, 1)), ((-1, 0), (0, 1), (0, 0)))
-    for (dx, dy), start, end in sides:
+    for (dx, dy), start, end in _SIDES:  # a side is part of a border where it faces background
         rows, columns = np.nonzero(pixels & ~np.roll(pixels, (-dy, -dx), axis=(0, 1)))
         for x, y in zip(columns.tolist(), rows.tolist(), strict=True):
             onward[x + start[0], y + start[1]].append((x + end[0], y + end[1]))

@@ -33,7 +33,8 @@ def to_counts(rle: str) -> np.ndarray:
     lengths = last - first + 1
     places = np.arange(digits.size) - np.repeat(first, lengths)
     counts = np.add.reduceat((digits & 31) << (5 * places), first)
-    counts -= (digits[last] & 16 > 0) << (5 * lengths)  # the top bit of the last digit is the sign
+    sign_bits = (digits[last] >> 4) & 1  # the top bit of the last digit
+    counts -= sign_bits << (5 * lengths)
     # From the fourth on, each count is stored as its difference from the one two before.
     counts[1::2] = counts[1::2].cumsum()
     counts[2::2] = counts[2::2].cumsum()
@@ -63,12 +64,13 @@ def parse_runs(text: str, pixels: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def from_runs(starts: np.ndarray, ends: np.ndarray, height: int, width: int) -> str:
-    """The mask of column-major runs, which may be unsorted, touching or overlapping."""
+    """The mask of 0-based, half-open, column-major runs, which may be unsorted, touching or overlapping."""
     counts = _run_counts(starts, ends, height * width)
     if counts.size > 2 and counts[1:-1].min() < 1:
         order = np.argsort(starts, kind="stable")
         order = order[ends[order] > starts[order]]
-        starts, ends = starts[order], np.maximum.accumulate(ends[order])
+        starts = starts[order]
+        ends = np.maximum.accumulate(ends[order])
         apart = np.ones(starts.size + 1, bool)
         apart[1:-1] = starts[1:] > ends[:-1]
         counts = _run_counts(starts[apart[:-1]], ends[apart[1:]], height * width)
@@ -76,6 +78,7 @@ def from_runs(starts: np.ndarray, ends: np.ndarray, height: int, width: int) -> 
 
 
 def from_row_major_runs(starts: np.ndarray, ends: np.ndarray, height: int, width: int) -> str:
+    """As `from_runs`, for runs that go along the rows: they are the transposed mask's column-major runs."""
     crop, top, left = to_crop(from_runs(starts, ends, width, height), width, height)
     return from_crop(crop.T, left, top, height, width)
 
@@ -99,7 +102,7 @@ def from_crop(crop: np.ndarray, left: int, top: int, height: int, width: int) ->
 
 def to_crop(rle: str, height: int, width: int) -> tuple[np.ndarray, int, int]:
     """The pixels inside the mask's box, and the box's left and top."""
-    x1, y1, x2, y2 = measure([as_coco(rle, height, width)])[0][0].astype(int).tolist()
+    x1, y1, x2, y2 = _box(rle, height, width).astype(int).tolist()
     return sample(rle, height, np.arange(x1, x2), np.arange(y1, y2)), x1, y1
 
 
@@ -112,7 +115,7 @@ def from_polygons(rings: Sequence[np.ndarray], height: int, width: int) -> str:
 
 
 def measure(masks: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
-    """The xyxy boxes and pixel counts of masks in COCO's form."""
+    """The (n, 4) xyxy boxes and (n,) pixel counts of masks in COCO's form."""
     boxes = np.array(coco_mask.toBbox(masks), dtype=float).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     return boxes, np.array(coco_mask.area(masks), dtype=float)
@@ -122,7 +125,8 @@ def sample(rle: str, height: int, columns: np.ndarray, rows: np.ndarray) -> np.n
     """The mask's pixels at every pair of the given rows and columns, as a (rows, columns) boolean array."""
     # Column by column, the positions rise, which is the order that binary search likes best.
     positions = columns[:, None] * height + rows[None, :]
-    return (np.searchsorted(to_counts(rle).cumsum(), positions, side="right") & 1).astype(bool).T
+    run_idxs = np.searchsorted(to_counts(rle).cumsum(), positions, side="right")
+    return (run_idxs & 1).astype(bool).T  # odd runs are foreground
 
 
 def sample_window(rle: str, height: int, xyxy: Sequence[float], shape: tuple[int, int]) -> np.ndarray:
@@ -135,17 +139,19 @@ def sample_window(rle: str, height: int, xyxy: Sequence[float], shape: tuple[int
 
 def resize(rle: str, height: int, width: int, new_height: int, new_width: int) -> str:
     """The mask on an image of another size, by nearest pixel centre."""
-    x1, y1, x2, y2 = measure([as_coco(rle, height, width)])[0][0]
+    x1, y1, x2, y2 = _box(rle, height, width)
     rows = ((np.arange(new_height) + 0.5) * height / new_height).astype(np.int64)
     columns = ((np.arange(new_width) + 0.5) * width / new_width).astype(np.int64)
-    (top, bottom), (left, right) = np.searchsorted(rows, [y1, y2]), np.searchsorted(columns, [x1, x2])
+    top, bottom = np.searchsorted(rows, [y1, y2])
+    left, right = np.searchsorted(columns, [x1, x2])
     return from_crop(sample(rle, height, columns[left:right], rows[top:bottom]), left, top, new_height, new_width)
 
 
 def paste(probabilities: np.ndarray, xyxy: Sequence[float], height: int, width: int) -> str:
-    """The mask where a small map, stretched bilinearly over `xyxy`, is above one half."""
+    """The mask where a small (rows, columns) map, stretched bilinearly over `xyxy`, is above one half."""
 
     def weights(start: float, end: float, cells: int, limit: int) -> tuple[np.ndarray, int]:
+        """Along one axis: the (pixels, cells) interpolation weights, and the first of those pixels."""
         first = min(max(int(start), 0), limit)
         centres = np.arange(first, min(math.ceil(end), limit), dtype=np.float32) + 0.5
         positions = (centres - start) * (cells / max(end - start, 1e-6)) - 0.5
@@ -156,9 +162,17 @@ def paste(probabilities: np.ndarray, xyxy: Sequence[float], height: int, width: 
     return from_crop((columns @ probabilities.T @ rows.T > 0.5).T, left, top, height, width)
 
 
+def _box(rle: str, height: int, width: int) -> np.ndarray:
+    boxes, _ = measure([as_coco(rle, height, width)])
+    return boxes[0]
+
+
 def _run_counts(starts: np.ndarray, ends: np.ndarray, pixels: int) -> np.ndarray:
     edges = np.empty(2 * starts.size + 2, np.int64)
-    edges[0], edges[1:-1:2], edges[2:-1:2], edges[-1] = 0, starts, ends, pixels
+    edges[0] = 0
+    edges[1:-1:2] = starts
+    edges[2:-1:2] = ends
+    edges[-1] = pixels
     return edges[1:] - edges[:-1]
 
 
