@@ -1,6 +1,6 @@
 """Where a detector's AP goes, and which labels look wrong. Boxes only."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -36,8 +36,13 @@ _LOOSE = (
 
 class Cost(NamedTuple):
     name: str
-    ap: float
+    ap: float  # what mending it would gain, from 0 to 1
     advice: str
+
+
+class CalibrationBin(NamedTuple):
+    mean_score: float
+    precision: float  # the share of its detections that are correct
 
 
 def error_costs(scoring: Scoring) -> list[Cost]:
@@ -58,16 +63,21 @@ def confusion(scoring: Scoring) -> np.ndarray:
     return coco.evaluate(reported, ious=[0.5]).confusion_matrix()["matrix"].astype(int)
 
 
-def calibration(scoring: Scoring) -> list[dict[str, Any]]:
-    return [row for row in scoring.evaluation("box").calibration()["bins"] if row["count"]]
+def calibration(scoring: Scoring) -> list[CalibrationBin]:
+    """The score bins that hold a detection."""
+    bins = scoring.evaluation("box").calibration()["bins"]
+    return [CalibrationBin(row["avg_confidence"], row["avg_accuracy"]) for row in bins if row["count"]]
 
 
 def mistakes(scoring: Scoring) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The missed labels and the false alarms, at IoU 0.5, among the reported detections."""
-    eval_set, matches, reported = scoring.eval_set, scoring.matches("box"), scoring.reported()
+    eval_set = scoring.eval_set
+    matches = scoring.matches("box")
+    reported = scoring.reported()
     missed = ~eval_set.ignored
     missed[matches.label[0, reported & matches.hit[0]]] = False
-    return eval_set.labels[missed], eval_set.detections[reported & matches.counted[0] & ~matches.hit[0]]
+    false_alarm = reported & matches.counted[0] & ~matches.hit[0]
+    return eval_set.labels[missed], eval_set.detections[false_alarm]
 
 
 def suspects(scoring: Scoring) -> pd.DataFrame:
@@ -79,21 +89,24 @@ def suspects(scoring: Scoring) -> pd.DataFrame:
     missed, alarms = mistakes(scoring)
     best = _best_overlaps(eval_set).reindex(alarms.index)
     swapped = (best.iou >= 0.5) & best.label.isin(missed.index) & (best.labelled_as != alarms.class_name)
-    kinds = np.select([swapped, best.iou.fillna(0) < 0.3], ["wrong class", "missing label"], "")
-    found = alarms.assign(kind=kinds, labelled_as=best.labelled_as.where(swapped))[kinds != ""]
+    unlabelled = best.iou.fillna(0) < 0.3
+    kinds = np.select([swapped, unlabelled], ["wrong class", "missing label"], "")
+    rows = alarms.assign(kind=kinds, labelled_as=best.labelled_as.where(swapped))[kinds != ""]
+
     # A score is judged by the share of its class's true hits that it beats.
-    hits = eval_set.detections[scoring.matches("box").hit[0]].groupby("class_name").score.apply(np.sort)
-    beaten = [
-        np.searchsorted(hits.get(name, []), score) / max(1, len(hits.get(name, [])))
-        for name, score in zip(found.class_name, found.score, strict=True)
+    hit_scores = eval_set.detections[scoring.matches("box").hit[0]].groupby("class_name").score.apply(np.sort)
+    share_beaten = [
+        np.searchsorted(hit_scores.get(name, []), score) / max(1, len(hit_scores.get(name, [])))
+        for name, score in zip(rows.class_name, rows.score, strict=True)
     ]
-    found = found.assign(suspicion=np.add(beaten, found.kind == "wrong class") / 2).sort_values(
-        ["suspicion", "score"], ascending=False
-    )
-    return found[["image", "image_id", "kind", "class_name", "labelled_as", "score", "suspicion", *XYXY]]
+    wrong_class_bonus = np.where(rows.kind == "wrong class", 1.0, 0.0)
+    rows = rows.assign(suspicion=(np.array(share_beaten) + wrong_class_bonus) / 2)
+    rows = rows.sort_values(["suspicion", "score"], ascending=False)
+    return rows[["image", "image_id", "kind", "class_name", "labelled_as", "score", "suspicion", *XYXY]]
 
 
 def _best_overlaps(eval_set: EvalSet) -> pd.DataFrame:
+    """By detection: the `label` of any class that it overlaps most, their `iou`, and that class as `labelled_as`."""
     pairs = pd.DataFrame(eval_set.pairs(any_class=True)._asdict())
     best = pairs.sort_values("iou").drop_duplicates("detection", keep="last").set_index("detection")
     return best.assign(labelled_as=eval_set.labels.class_name.iloc[best.label].array)

@@ -23,13 +23,15 @@ def resampled_aps(matches: Matches, resamples: int) -> np.ndarray:
     The draws depend only on the groups, so two models' results on the same images are paired.
     """
     groups = groups_of(matches.eval_set.images)
-    count = groups.max() + 1
-    draws = np.random.default_rng(0).integers(count, size=(resamples, count))
-    times = np.stack([np.ones(count, int), *(np.bincount(draw, minlength=count) for draw in draws)])
-    return matches.class_aps(times[:, groups]).mean(axis=1)
+    num_groups = groups.max() + 1
+    draws = np.random.default_rng(0).integers(num_groups, size=(resamples, num_groups))
+    times_drawn = [np.bincount(draw, minlength=num_groups) for draw in draws]
+    group_weights = np.stack([np.ones(num_groups, int), *times_drawn])
+    return matches.class_aps(group_weights[:, groups]).mean(axis=1)
 
 
 def class_mean(aps: np.ndarray) -> np.ndarray:
+    """Each sample's mean of (sample, class) APs, over the classes that it holds."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a draw may hold no object at all
         return np.nanmean(aps, axis=1)
 
@@ -50,7 +52,7 @@ class Comparison:
 
     first: float
     second: float
-    low: float
+    low: float  # with `high`, the difference's 95% interval
     high: float
     p_better: float  # one-sided
     p_worse_by_class: dict[str, float]  # for the classes that occur in enough groups
@@ -61,23 +63,39 @@ class Comparison:
 
 
 def compare(first: Matches, second: Matches, resamples: int = 1000) -> Comparison:
+    """A paired bootstrap of two models' matches, which must be on the same images and labels."""
     eval_set = first.eval_set
     labels = eval_set.labels[~eval_set.ignored]
-    spread = pd.Series(groups_of(eval_set.images)[labels.image]).groupby(labels.category.to_numpy()).nunique()
-    one, other = (resampled_aps(matches, resamples)[:, spread.index] for matches in (first, second))
-    by_class, means = one - other, (class_mean(one), class_mean(other))
-    difference = means[0] - means[1]
-    enough = len(set(groups_of(eval_set.images)[labels.image])) >= FEWEST_GROUPS
-    worse = {
+    label_groups = groups_of(eval_set.images)[labels.image]
+    groups_by_class = pd.Series(label_groups).groupby(labels.category.to_numpy()).nunique()
+    first_aps = resampled_aps(first, resamples)[:, groups_by_class.index]
+    second_aps = resampled_aps(second, resamples)[:, groups_by_class.index]
+
+    class_differences = first_aps - second_aps
+    p_worse_by_class = {
         eval_set.classes[category]: _p_positive(-column)
-        for (category, groups), column in zip(spread.items(), by_class.T, strict=True)
-        if groups >= FEWEST_GROUPS
+        for (category, num_groups), column in zip(groups_by_class.items(), class_differences.T, strict=True)
+        if num_groups >= FEWEST_GROUPS
     }
+    first_means = class_mean(first_aps)
+    second_means = class_mean(second_aps)
+    differences = first_means - second_means
+    low, high = interval(differences)
+    enough_groups = len(set(label_groups)) >= FEWEST_GROUPS
     return Comparison(
-        float(means[0][0]), float(means[1][0]), *interval(difference), _p_positive(difference) if enough else 1.0, worse
+        first=float(first_means[0]),
+        second=float(second_means[0]),
+        low=low,
+        high=high,
+        p_better=_p_positive(differences) if enough_groups else 1.0,
+        p_worse_by_class=p_worse_by_class,
     )
 
 
 def _p_positive(values: np.ndarray) -> float:
-    """From the bootstrap's standard error, since corrected tests need smaller p-values than counting gives."""
-    return NormalDist().cdf(-values[0] / max(float(np.nanstd(values[1:], ddof=1)), 1e-12))
+    """The one-sided p-value of `values[0]` being above 0, from the resampled rest.
+
+    It uses the bootstrap's standard error, since corrected tests need smaller p-values than counting gives.
+    """
+    standard_error = max(float(np.nanstd(values[1:], ddof=1)), 1e-12)
+    return NormalDist().cdf(-values[0] / standard_error)

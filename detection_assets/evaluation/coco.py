@@ -16,14 +16,16 @@ _BEYOND_EVERY_RANGE = 1e12  # the one way to make COCO's evaluators ignore a sin
 
 def thresholds(ious: Sequence[float]) -> list[float]:
     """The thresholds as the floats that COCO's evaluator uses, whose 0.9 is 0.8999999999999999."""
-    own = dict(zip(COCO_IOUS, np.linspace(0.5, 0.95, 10).tolist(), strict=True))
-    return [own.get(iou, min(iou, 1 - 1e-10)) for iou in ious]
+    official = dict(zip(COCO_IOUS, np.linspace(0.5, 0.95, 10).tolist(), strict=True))
+    return [official.get(iou, min(iou, 1 - 1e-10)) for iou in ious]
 
 
 def evaluate(eval_set: EvalSet, shape: Shape = "box", ious: Sequence[float] = COCO_IOUS) -> COCOeval:
-    labels, found = eval_set.labels, eval_set.detections
+    """hotcoco's evaluation, accumulated. Its image and category ids are positions in `eval_set`."""
+    labels = eval_set.labels
+    detections = eval_set.detections
     sizes = eval_set.images[["width", "height"]].to_numpy().tolist()
-    truth = COCO.from_arrays(
+    coco_gt = COCO.from_arrays(
         [{"id": image, "width": width, "height": height} for image, (width, height) in enumerate(sizes)],
         [{"id": category, "name": name} for category, name in enumerate(eval_set.classes)],
         labels.image.to_numpy(),
@@ -33,14 +35,14 @@ def evaluate(eval_set: EvalSet, shape: Shape = "box", ious: Sequence[float] = CO
         iscrowd=labels.is_crowd.to_numpy(bool),
         segmentation=list(eval_set.masks(labels)) if shape == "mask" else None,
     )
-    rows = np.column_stack([found.image, to_xywh(found[XYXY].to_numpy(float)), found.score, found.category]).astype(
-        float
-    )
-    masks = eval_set.masks(found) if shape == "mask" else None
-    results = truth.load_res(rows, segmentation=list(masks) if masks else None)
+    boxes = to_xywh(detections[XYXY].to_numpy(float))
+    rows = np.column_stack([detections.image, boxes, detections.score, detections.category]).astype(float)
+    masks = eval_set.masks(detections) if shape == "mask" else None
+    coco_dt = coco_gt.load_res(rows, segmentation=list(masks) if masks else None)
     if masks:
-        results.update_anns(ids=np.arange(1, len(masks) + 1), area=rle.measure(masks)[1])
-    evaluation = COCOeval(truth, results, "segm" if shape == "mask" else "bbox")
+        _, areas = rle.measure(masks)
+        coco_dt.update_anns(ids=np.arange(1, len(masks) + 1), area=areas)
+    evaluation = COCOeval(coco_gt, coco_dt, "segm" if shape == "mask" else "bbox")
     evaluation.params.iou_thrs = thresholds(ious)
     evaluation.params.max_dets = [1, 10, eval_set.cap]
     evaluation.evaluate()
@@ -61,10 +63,10 @@ def mean_ap(eval_set: EvalSet, shape: Shape = "box") -> float:
 def figures(
     eval_set: EvalSet, evaluation: COCOeval, shape: Shape, ious: Sequence[float] = COCO_IOUS
 ) -> Iterator[MetricRow]:
-    """AP by class and threshold, and the other nine of COCO's twelve figures."""
-    ap = precisions(evaluation).mean(axis=1)
+    """AP by class and threshold, and the other nine of COCO's twelve metrics."""
+    ap = precisions(evaluation).mean(axis=1)  # (IoU, class, size)
     yield from tabulate(f"coco_{shape}_ap", ap[..., 0], ious, eval_set.classes)
-    recall = (evaluation.eval or {})["recall"]
+    recall = (evaluation.eval or {})["recall"]  # (IoU, class, size, cap)
     recall = np.where(recall < 0, np.nan, recall)
     others = {f"ap_{size}": ap[..., position] for position, size in enumerate(SIZES, 1)}
     others |= {f"ar{cap}": recall[:, :, 0, position] for position, cap in enumerate(("_1", "_10", ""))}

@@ -18,7 +18,7 @@ Shape = Literal["box", "mask"]
 
 # Fashionpedia's protocol lists the classes that have attributes, whatever a sample of its labels shows.
 _FASHIONPEDIA = {"shirt, blouse": 0, "top, t-shirt, sweatshirt": 1, "cape": 12}
-_FASHIONPEDIA_DESCRIBED = {*range(13), 28, 29, 31, 32, 33}
+_FASHIONPEDIA_WITH_ATTRIBUTES = {*range(13), 28, 29, 31, 32, 33}
 
 
 class Pairs(NamedTuple):
@@ -29,6 +29,7 @@ class Pairs(NamedTuple):
     iou: np.ndarray
 
     def where(self, kept: np.ndarray) -> "Pairs":
+        """The pairs that a boolean mask keeps, or those at the given positions, in that order."""
         return Pairs(*(column[kept] for column in self))
 
 
@@ -50,20 +51,26 @@ class EvalSet:
 
         `classes_with_attributes` names the classes that carry attributes, and is empty for a detector without them.
         """
-        self._with_masks = bool(len(detections) and detections.rle.notna().all()) if masks is None else masks
-        self._classes_with_attributes, self._class_ids = classes_with_attributes, dataset.class_ids
+        if masks is None:
+            masks = not detections.empty and bool(detections.rle.notna().all())
+        self._with_masks = masks
+        self._classes_with_attributes = classes_with_attributes
+        self._class_ids = dataset.class_ids
         # In the order of their ids, which is how COCO's evaluator breaks ties between images.
         ids = dataset.images.image_id.tolist()
         order = sorted(range(len(ids)), key=lambda row: natural_order(ids[row]))
         self.images = dataset.images.iloc[order].reset_index(drop=True)
         self.attributes = list(dataset.attribute_ids)
         self.classes = list(dict.fromkeys([*dataset.classes, *detections.class_name.unique()]))
-        self.labels, self.detections = self._numbered(dataset.instances), self._numbered(detections)
+        self.labels = self._numbered(dataset.instances)
+        self.detections = self._numbered(detections)
         self._pairs: dict[tuple[Any, ...], Pairs] = {}
 
     def with_detections(self, kept: np.ndarray) -> "EvalSet":
+        """The same labels, with the detections that a boolean mask keeps."""
         other = copy.copy(self)
-        other.detections, other._pairs = self.detections[kept].reset_index(drop=True), {}
+        other.detections = self.detections[kept].reset_index(drop=True)
+        other._pairs = {}
         return other
 
     def _numbered(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -84,7 +91,8 @@ class EvalSet:
     @cached_property
     def cap(self) -> int:
         """Detections counted for an image and class: COCO's 100, or more where the labels hold more."""
-        return round_up(max(1, self.labels.groupby(["image", "category"]).size().to_numpy().max(initial=0)), 100)
+        most_labels = self.labels.groupby(["image", "category"]).size().to_numpy().max(initial=0)
+        return round_up(max(1, most_labels), 100)
 
     @property
     def shapes(self) -> list[Shape]:
@@ -94,14 +102,18 @@ class EvalSet:
     @cached_property
     def classes_with_attributes(self) -> Collection[str]:
         """The classes whose attributes are scored."""
+        if not self.attributes:
+            return []
         given = self._classes_with_attributes
-        if not (self.attributes and (self.detections.attributes.map(len).any() if given is None else given)):
+        predicts_attributes = self.detections.attributes.map(len).any() if given is None else bool(given)
+        if not predicts_attributes:
             return []
         if _FASHIONPEDIA.items() <= self._class_ids.items():
-            return [name for name, key in self._class_ids.items() if key in _FASHIONPEDIA_DESCRIBED]
+            return [name for name, key in self._class_ids.items() if key in _FASHIONPEDIA_WITH_ATTRIBUTES]
         return given or self.labels.class_name[self.labels.attributes.map(len) > 0].unique().tolist()
 
     def masks(self, rows: pd.DataFrame) -> list[dict[str, Any]]:
+        """The masks of rows of `labels` or `detections`, in COCO's form. Every row must have one."""
         sizes = self.images[["height", "width"]].to_numpy()[rows.image].tolist()
         return [rle.as_coco(mask, *size) for mask, size in zip(rows.rle.tolist(), sizes, strict=True)]
 
@@ -110,31 +122,43 @@ class EvalSet:
         crowd = self.labels.is_crowd.to_numpy(bool) & crowds
         key = (shape, crowd.any(), any_class)
         if key not in self._pairs:
-            stride = 0 if any_class else self.images.shape[0]
-            found, truth = ((rows.category * stride + rows.image).to_numpy() for rows in (self.detections, self.labels))
-            pieces = (self._mask_pairs if shape == "mask" else self._box_pairs)(found, truth, crowd)
+            # Only rows of one group are paired: of an image and class, or with `any_class` of an image.
+            stride = 0 if any_class else len(self.images)
+            detection_groups = (self.detections.category * stride + self.detections.image).to_numpy()
+            label_groups = (self.labels.category * stride + self.labels.image).to_numpy()
+            find_pairs = self._mask_pairs if shape == "mask" else self._box_pairs
+            pieces = find_pairs(detection_groups, label_groups, crowd)
             nothing = Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
             self._pairs[key] = Pairs(*map(np.concatenate, zip(nothing, *pieces, strict=True)))
         return self._pairs[key]
 
-    def _box_pairs(self, found_groups: np.ndarray, label_groups: np.ndarray, crowd: np.ndarray) -> list[Pairs]:
-        found, truth = self.detections[XYXY].to_numpy(float), self.labels[XYXY].to_numpy(float)
+    def _box_pairs(self, detection_groups: np.ndarray, label_groups: np.ndarray, crowd: np.ndarray) -> list[Pairs]:
+        boxes = self.detections[XYXY].to_numpy(float)
+        gt_boxes = self.labels[XYXY].to_numpy(float)
+        # The labels of a detection's group are `order[start:end]`.
         order = np.argsort(label_groups, kind="stable")
-        first, last = (np.searchsorted(label_groups[order], found_groups, side) for side in ("left", "right"))
-        counts, pieces = last - first, []
-        for rows in np.array_split(np.arange(len(found)), 1 + counts.sum() // 1_000_000):  # bounds the memory
+        starts = np.searchsorted(label_groups[order], detection_groups, "left")
+        ends = np.searchsorted(label_groups[order], detection_groups, "right")
+        counts = ends - starts
+        pieces = []
+        for rows in np.array_split(np.arange(len(boxes)), 1 + counts.sum() // 1_000_000):  # bounds the memory
             detection = np.repeat(rows, counts[rows])
-            label = order[np.arange(len(detection)) + np.repeat(last[rows] - counts[rows].cumsum(), counts[rows])]
-            iou = box_iou(found[detection], truth[label], of_first=crowd[label])
+            label = order[np.arange(len(detection)) + np.repeat(ends[rows] - counts[rows].cumsum(), counts[rows])]
+            iou = box_iou(boxes[detection], gt_boxes[label], of_first=crowd[label])
             pieces.append(Pairs(detection, label, iou).where(iou > 0))
         return pieces
 
-    def _mask_pairs(self, found_groups: np.ndarray, label_groups: np.ndarray, crowd: np.ndarray) -> list[Pairs]:
-        found, truth = self.masks(self.detections), self.masks(self.labels)
-        labels_of, pieces = self.labels.groupby(label_groups).indices, []
-        for group, rows in self.detections.groupby(found_groups).indices.items():
-            if (own := labels_of.get(group)) is not None:
-                ious = coco_mask.iou([found[row] for row in rows], [truth[row] for row in own], crowd[own].tolist())
-                detection, label = np.nonzero(ious)
-                pieces.append(Pairs(rows[detection], own[label], ious[detection, label]))
+    def _mask_pairs(self, detection_groups: np.ndarray, label_groups: np.ndarray, crowd: np.ndarray) -> list[Pairs]:
+        masks = self.masks(self.detections)
+        gt_masks = self.masks(self.labels)
+        gt_rows_by_group = self.labels.groupby(label_groups).indices
+        pieces = []
+        for group, rows in self.detections.groupby(detection_groups).indices.items():
+            gt_rows = gt_rows_by_group.get(group)
+            if gt_rows is None:
+                continue
+            is_crowd = crowd[gt_rows].tolist()
+            ious = coco_mask.iou([masks[row] for row in rows], [gt_masks[row] for row in gt_rows], is_crowd)
+            detection, label = np.nonzero(ious)
+            pieces.append(Pairs(rows[detection], gt_rows[label], ious[detection, label]))
         return pieces

@@ -16,7 +16,11 @@ class MetricRow(NamedTuple):
 def tabulate(metric: str, values: np.ndarray, ious: Sequence[float], classes: Sequence[str]) -> Iterator[MetricRow]:
     """An (IoU, class) array with its means. A class that is NaN was not measured, and gives no rows."""
     measured = ~np.isnan(values).any(axis=0)
+    if not measured.any():
+        return
     columns = [(name, column) for name, column, kept in zip(classes, values.T, measured, strict=True) if kept]
-    for name, column in [(None, values[:, measured].mean(axis=1)), *columns] if columns else []:
+    class_mean = values[:, measured].mean(axis=1)
+    for name, column in [(None, class_mean), *columns]:
         yield MetricRow(metric, name, None, float(column.mean()))
-        yield from (MetricRow(metric, name, iou, float(value)) for iou, value in zip(ious, column, strict=True))
+        for iou, value in zip(ious, column, strict=True):
+            yield MetricRow(metric, name, iou, float(value))

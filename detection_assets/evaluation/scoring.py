@@ -24,7 +24,8 @@ class Scoring:
     """An evaluation set with its COCO evaluations and matches, each made once, when first asked for."""
 
     def __init__(self, eval_set: EvalSet, score_thresholds: Mapping[str, float] | None = None) -> None:
-        self.eval_set, self.score_thresholds = eval_set, score_thresholds
+        self.eval_set = eval_set
+        self.score_thresholds = score_thresholds
         self.evaluation = cache(lambda shape: coco.evaluate(eval_set, shape))
         self.matches = cache(lambda shape: match(eval_set, shape))
 
@@ -37,31 +38,33 @@ class Scoring:
                 f"There is no metric {unknown[0]!r}. The main ones are coco_box_ap, coco_mask_ap, "
                 f"{', '.join(voc.METRICS)}, kaggle_score, attribute_ap and attribute_f1."
             )
-        figures = [figure for figure in self._figures(ious, coco_ious, only) if not only or figure.metric in only]
-        return pd.DataFrame(figures, columns=MetricRow._fields).astype(
-            {"metric": str, "class_name": str, "iou": float, "value": float}
-        )
+        rows = [row for row in self._metric_rows(ious, coco_ious, only) if not only or row.metric in only]
+        table = pd.DataFrame(rows, columns=MetricRow._fields)
+        return table.astype({"metric": str, "class_name": str, "iou": float, "value": float})
 
-    def _figures(self, ious: Sequence[float], coco_ious: Sequence[float], only: Collection[str]) -> Iterator[MetricRow]:
-        def wanted(*starts: str) -> bool:
-            return not only or any(name.startswith(starts) for name in only)
+    def _metric_rows(
+        self, ious: Sequence[float], coco_ious: Sequence[float], only: Collection[str]
+    ) -> Iterator[MetricRow]:
+        def requested(*prefixes: str) -> bool:
+            return not only or any(name.startswith(prefixes) for name in only)
 
-        eval_set, standard = self.eval_set, tuple(coco_ious) == COCO_IOUS
+        eval_set = self.eval_set
         if eval_set.ignored.all():  # nothing to find, so nothing is measured
             return
+        standard_ious = tuple(coco_ious) == COCO_IOUS
         for shape in eval_set.shapes:
-            if wanted(f"coco_{shape}_"):
-                evaluation = self.evaluation(shape) if standard else coco.evaluate(eval_set, shape, coco_ious)
+            if requested(f"coco_{shape}_"):
+                evaluation = self.evaluation(shape) if standard_ious else coco.evaluate(eval_set, shape, coco_ious)
                 yield from coco.figures(eval_set, evaluation, shape, coco_ious)
-            if standard and wanted(f"coco_{shape}_ap_low", f"coco_{shape}_ap_high"):
+            if standard_ious and requested(f"coco_{shape}_ap_low", f"coco_{shape}_ap_high"):
                 yield from self._intervals(shape)
-        if wanted(*voc.METRICS):
+        if requested(*voc.METRICS):
             yield from voc.figures(eval_set, ious)
-        if self.score_thresholds and wanted(*_OPERATING):
+        if self.score_thresholds and requested(*_OPERATING):
             yield from thresholds.figures(thresholds.operating_points(self.matches("box"), self.score_thresholds))
-        if "mask" in eval_set.shapes and wanted("kaggle_"):
+        if "mask" in eval_set.shapes and requested("kaggle_"):
             yield from kaggle.figures(eval_set, self.reported())
-        if wanted("attribute_") and eval_set.classes_with_attributes:
+        if requested("attribute_") and eval_set.classes_with_attributes:
             yield from attributes.ap_figures(eval_set, eval_set.shapes[-1], eval_set.classes_with_attributes)
             yield from attributes.f1_figures(self.matches("box"))
 
@@ -72,7 +75,8 @@ class Scoring:
         return np.ones(len(self.eval_set.detections), bool)
 
     def _intervals(self, shape: Shape) -> Iterator[MetricRow]:
-        if bootstrap.groups_of(self.eval_set.images).max() + 1 < bootstrap.FEWEST_GROUPS:
+        num_groups = bootstrap.groups_of(self.eval_set.images).max() + 1
+        if num_groups < bootstrap.FEWEST_GROUPS:
             return
         aps = bootstrap.resampled_aps(self.matches(shape), RESAMPLES)
         for name, values in [(None, bootstrap.class_mean(aps)), *zip(self.eval_set.classes, aps.T, strict=True)]:

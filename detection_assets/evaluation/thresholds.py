@@ -14,39 +14,49 @@ _FEWEST_OBJECTS = 5  # below this, a class's own best threshold is noise
 def best_threshold(
     scores: np.ndarray, correct: np.ndarray, positives: int, precision: float | None = None
 ) -> float | None:
-    """The threshold of best F1, or of most recall at a `precision`. None where nothing is correct."""
+    """The threshold of best F1, or of most recall at a `precision`. None where nothing is correct.
+
+    `scores` and the boolean `correct` are (n,), in any order. `positives` counts the missed objects too.
+    """
     if not correct.any():
         return None
     order = np.argsort(-scores, kind="stable")
-    scores, true, kept = scores[order], correct[order].cumsum(), np.arange(1, len(scores) + 1)
-    below = np.append(scores[1:], scores[-1] / 2)
-    merit = true / (kept + positives) if precision is None else np.where(true >= precision * kept, true, 0)
-    merit = np.where(scores > below, merit, 0)  # equal scores pass or fail together
+    scores = scores[order]
+    tp = correct[order].cumsum()
+    num_kept = np.arange(1, len(scores) + 1)
+    next_scores = np.append(scores[1:], scores[-1] / 2)
+    # Half the F1, or the true positives where the precision is met.
+    merit = tp / (num_kept + positives) if precision is None else np.where(tp >= precision * num_kept, tp, 0)
+    merit = np.where(scores > next_scores, merit, 0)  # equal scores pass or fail together
     cut = merit.argmax()
+    if not merit[cut]:
+        return 1.0
     # Midway to the next score, where new data is least likely to fall on the wrong side.
-    return float(scores[cut] + below[cut]) / 2 if merit[cut] else 1.0
+    return float(scores[cut] + next_scores[cut]) / 2
 
 
 def choose_thresholds(matches: Matches, precision: float | None = None) -> dict[str, float]:
     """A score threshold for each class, from matches at the first IoU. Rare classes share the pooled one."""
     eval_set = matches.eval_set
-    found = eval_set.detections.assign(hit=matches.hit[0])[matches.counted[0]]
-    objects = eval_set.labels.class_name[~eval_set.ignored].value_counts()
+    detections = eval_set.detections.assign(hit=matches.hit[0])[matches.counted[0]]
+    num_gt = eval_set.labels.class_name[~eval_set.ignored].value_counts()
 
     def choose(rows: pd.DataFrame, positives: int) -> float | None:
         return best_threshold(rows.score.to_numpy(float), rows.hit.to_numpy(bool), positives, precision)
 
-    pooled = choose(found, objects.sum()) or 0.5
-    own = {
-        name: choose(rows, objects[name])
-        for name, rows in found.groupby("class_name")
-        if objects.get(name, 0) >= _FEWEST_OBJECTS
+    pooled = choose(detections, num_gt.sum()) or 0.5
+    by_class = {
+        name: choose(rows, num_gt[name])
+        for name, rows in detections.groupby("class_name")
+        if num_gt.get(name, 0) >= _FEWEST_OBJECTS
     }
-    return {name: own.get(name) or pooled for name in eval_set.classes}
+    return {name: by_class.get(name) or pooled for name in eval_set.classes}
 
 
 def above(detections: pd.DataFrame, thresholds: Mapping[str, float]) -> np.ndarray:
-    return (detections.score >= detections.class_name.map(thresholds).astype(float).fillna(0.5)).to_numpy(bool)
+    """Which detections reach their class's threshold, which is 0.5 for a class that has none."""
+    min_scores = detections.class_name.map(thresholds).astype(float).fillna(0.5)
+    return (detections.score >= min_scores).to_numpy(bool)
 
 
 def operating_points(matches: Matches, thresholds: Mapping[str, float]) -> pd.DataFrame:
@@ -70,6 +80,7 @@ def operating_points(matches: Matches, thresholds: Mapping[str, float]) -> pd.Da
 
 
 def figures(points: pd.DataFrame) -> Iterator[MetricRow]:
+    """The table of `operating_points` by class, with the means of precision and recall."""
     for metric in ("score_threshold", "precision", "recall"):
         values = points[metric].dropna()
         yield from (MetricRow(metric, name, 0.5, value) for name, value in values.items())

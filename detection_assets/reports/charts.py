@@ -13,6 +13,8 @@ SPLIT_COLOURS = {"train": "#2f6fde", "val": "#f29a2e", "test": "#1fa37a", "set a
 
 
 def _plain(values: Iterable[Any]) -> list[Any]:
+    """Values fit for JSON: text escaped, numbers to five digits, and NaN as None."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, str):
             return html.escape(value, quote=False)
@@ -23,14 +25,12 @@ def _plain(values: Iterable[Any]) -> list[Any]:
     return [plain(value) for value in values]
 
 
-def _chart(
-    traces: list[Chart], x: str, y: str, x_axis: Chart | None = None, y_axis: Chart | None = None, **layout: Any
-) -> Chart:
-    axes = {
-        name: {"title": {"text": title}, "automargin": True, "exponentformat": "none", **(own or {})}
-        for name, title, own in (("xaxis", x, x_axis), ("yaxis", y, y_axis))
-    }
-    return {"data": traces, "layout": {**axes, "showlegend": len(traces) > 1, **layout}}
+def _axis(title: str, **options: Any) -> Chart:
+    return {"title": {"text": title}, "automargin": True, "exponentformat": "none", **options}
+
+
+def _chart(traces: list[Chart], x_axis: Chart, y_axis: Chart, **layout: Any) -> Chart:
+    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": y_axis, "showlegend": len(traces) > 1, **layout}}
 
 
 def _trace(name: str, xs: Iterable[Any], ys: Iterable[Any], **style: Any) -> Chart:
@@ -48,35 +48,33 @@ def lines(
     steps: bool = False,
     log_x: bool = False,
 ) -> Chart:
+    """A line for each name's (xs, ys), on axes titled `x` and `y`. With `shares`, y runs from 0 to 1."""
     style = {
         "mode": "lines+markers" if markers else "lines",
         "connectgaps": True,
         "line": {"shape": "hv" if steps else "linear"},
     }
     traces = [_trace(name, xs, ys, **style) for name, (xs, ys) in series.items()]
-    return _chart(
-        traces,
-        x,
-        y,
-        {"type": "log", "dtick": "D2", "tickformat": "~g"} if log_x else None,
-        {"range": [0, 1.03]} if shares else {"rangemode": "tozero"},
-    )
+    x_axis = _axis(x, type="log", dtick="D2", tickformat="~g") if log_x else _axis(x)
+    y_axis = _axis(y, range=[0, 1.03]) if shares else _axis(y, rangemode="tozero")
+    return _chart(traces, x_axis, y_axis)
 
 
 def bars(series: Mapping[str, Mapping[str, float]], value: str, *, stacked: bool = False) -> Chart:
     """Horizontal bars, which leave room for long names."""
-    traces = [_trace(name, own.values(), own.keys(), type="bar", orientation="h") for name, own in series.items()]
-    rows = max((len(own) for own in series.values()), default=0)
-    names = {"type": "category", "autorange": "reversed", "dtick": 1, "ticksuffix": " "}
-    return _chart(
-        traces, value, "", None, names, barmode="stack" if stacked else "group", height=max(300, 110 + 20 * rows)
-    )
+    traces = [
+        _trace(name, lengths.values(), lengths.keys(), type="bar", orientation="h") for name, lengths in series.items()
+    ]
+    rows = max(map(len, series.values()), default=0)
+    y_axis = _axis("", type="category", autorange="reversed", dtick=1, ticksuffix=" ")
+    height = max(300, 110 + 20 * rows)
+    return _chart(traces, _axis(value), y_axis, barmode="stack" if stacked else "group", height=height)
 
 
 def heatmap(
     values: np.ndarray, columns: Iterable[Any], rows: Iterable[Any], x: str, y: str, *, counts: np.ndarray | None = None
 ) -> Chart:
-    """With `counts`, the axes are names and each cell shows its count."""
+    """`values` is (rows, columns). With `counts` of that shape, the axes are names and each cell shows its count."""
     trace = {"type": "heatmap", "z": _plain(values), "x": _plain(columns), "y": _plain(rows), "showscale": False}
     trace |= {
         "colorscale": [[0, "#f5f8fe"], [1, "#2f6fde"]],
@@ -84,22 +82,17 @@ def heatmap(
         "zmax": float(values.max()),
         "hovertemplate": "%{y}, %{x}: %{z}<extra></extra>",
     }
-    axis: Chart = {"showgrid": False}
+    axis_options: Chart = {"showgrid": False}
+    height = 300
     if counts is not None:
         trace |= {
             "text": counts.tolist(),
             "texttemplate": "%{text}" if len(counts) <= 15 else "",
             "hovertemplate": "%{y}, %{x}: %{text}<extra></extra>",
         }
-        axis |= {"type": "category", "dtick": 1}
-    return _chart(
-        [trace],
-        x,
-        y,
-        axis,
-        axis | {"autorange": "reversed"},
-        height=max(300, 140 + 18 * len(values) * (counts is not None)),
-    )
+        axis_options |= {"type": "category", "dtick": 1}
+        height = max(height, 140 + 18 * len(values))
+    return _chart([trace], _axis(x, **axis_options), _axis(y, **axis_options, autorange="reversed"), height=height)
 
 
 def bubbles(xs: Iterable[float], ys: Iterable[float], counts: np.ndarray, x: str, y: str) -> Chart:
@@ -113,4 +106,4 @@ def bubbles(xs: Iterable[float], ys: Iterable[float], counts: np.ndarray, x: str
         text=counts.tolist(),
         hovertemplate="%{x} × %{y}: %{text}<extra></extra>",
     )
-    return _chart([trace], x, y, {"rangemode": "tozero"}, {"rangemode": "tozero"})
+    return _chart([trace], _axis(x, rangemode="tozero"), _axis(y, rangemode="tozero"))

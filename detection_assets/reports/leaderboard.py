@@ -15,18 +15,22 @@ from detection_assets.reports.pages import duration, figure, markdown_table, mar
 class Entry:
     name: str
     kind: str
-    metrics: pd.DataFrame
+    metrics: pd.DataFrame  # with a `split` column
     latency_ms: float
     megabytes: float
-    seconds: float
+    seconds: float  # of training
     against_leader: Comparison | None = None
 
 
 def _row(entry: Entry) -> dict[str, str]:
     def ap(split: str, shape: str) -> str:
-        own, name = entry.metrics[entry.metrics.split == split], f"coco_{shape}_ap"
-        value, low, high = (look_up(own, name + end) for end in ("", "_low", "_high"))
-        return figure(value) + ("" if low is None else f" ({figure(low, 2)}–{figure(high, 2)})")
+        metrics = entry.metrics[entry.metrics.split == split]
+        value = look_up(metrics, f"coco_{shape}_ap")
+        low = look_up(metrics, f"coco_{shape}_ap_low")
+        high = look_up(metrics, f"coco_{shape}_ap_high")
+        if low is None:
+            return figure(value)
+        return f"{figure(value)} ({figure(low, 2)}–{figure(high, 2)})"
 
     gap = entry.against_leader
     return {
@@ -47,19 +51,18 @@ def _row(entry: Entry) -> dict[str, str]:
 def leaderboard(dataset: str, entries: Sequence[Entry], history: pd.DataFrame) -> tuple[str, str]:
     """The HTML page and the markdown summary. `entries` are in rank order; `history` has `metric_history`'s columns."""
     rows = list(map(_row, entries))
-    rows = [
-        {column: value for column, value in row.items() if any(other[column] != "–" for other in rows)} for row in rows
-    ]
+    filled_columns = {column for row in rows for column, value in row.items() if value != "–"}
+    rows = [{column: value for column, value in row.items() if column in filled_columns} for row in rows]
+
     history = history[(history.metric == "coco_box_ap") & history.class_name.isna() & history.iou.isna()]
     versions = history.pivot_table("value", ["created_at", "model", "version"], "split").reset_index()[-1000:]
     series = {
-        model: (own.created_at.dt.strftime("%Y-%m-%d %H:%M:%S"), own.val) for model, own in versions.groupby("model")
+        model: (model_versions.created_at.dt.strftime("%Y-%m-%d %H:%M:%S"), model_versions.val)
+        for model, model_versions in versions.groupby("model")
     }
     chart = charts.lines(series, "Trained (UTC)", "Val box AP", markers=True)
-    page = render(
-        "leaderboard.html", dataset=dataset, rows=rows, chart=chart, versions=versions[::-1][:100].to_dict("records")
-    )
-    return (
-        page,
-        f"### {markdown_text(dataset)}\n\n{markdown_table(rows)}\n\nRanked on val. In brackets: 95% intervals.\n",
-    )
+    newest_versions = versions[::-1][:100].to_dict("records")
+
+    page = render("leaderboard.html", dataset=dataset, rows=rows, chart=chart, versions=newest_versions)
+    summary = f"### {markdown_text(dataset)}\n\n{markdown_table(rows)}\n\nRanked on val. In brackets: 95% intervals.\n"
+    return page, summary

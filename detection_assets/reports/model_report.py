@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,9 +18,14 @@ from detection_assets.reports import charts
 from detection_assets.reports.pages import card, legend, render
 
 # These keep the file small at any dataset size.
-_CHARTED_CLASSES, _LISTED_CLASSES, _GALLERY, _SUSPECTS = 20, 400, 6, 50
+_CHARTED_CLASSES = 20
+_LISTED_CLASSES = 400
+_GALLERY = 6
+_SUSPECTS = 50
 
-_OTHER_FIGURES = {
+_PROTOCOLS = {
+    "coco_box_ap": "Box AP",
+    "coco_mask_ap": "Mask AP",
     "coco_box_ar": "Box AR",
     "voc07_ap": "VOC07 AP50",
     "voc12_ap": "VOC12 AP50",
@@ -45,17 +50,53 @@ class ReportInputs:
     search: Mapping[str, Any] | None = None  # its `trials`, `winner` and `folds`
 
 
+class _Tile(NamedTuple):
+    name: str
+    value: float | None
+    note: str
+
+
+class _ProtocolRow(NamedTuple):
+    name: str
+    values: list[float | None]  # by split
+
+
+class _ClassRow(NamedTuple):
+    """A class's operating point and APs. An AP that was not measured is None."""
+
+    name: str
+    objects: int
+    false_alarms: int
+    score_threshold: float
+    precision: float
+    recall: float
+    ap: float | None
+    ap50: float | None
+    ap_low: float | None
+    ap_high: float | None
+    mask_ap: float | None
+
+
 def model_report(inputs: ReportInputs) -> str:
+    """The report as one HTML page."""
     split, scoring = list(inputs.scorings.items())[-1]
+    eval_set = scoring.eval_set
     by_split = {name: inputs.metrics[inputs.metrics.split == name] for name in inputs.scorings}
-    metrics, eval_set = by_split[split], scoring.eval_set
+    metrics = by_split[split]
     errors = analysis.error_costs(scoring)
     costs = sorted([*errors, analysis.looseness(scoring)], key=lambda cost: -cost.ap)[:3]
-    points = operating_points(scoring.matches("box"), scoring.score_thresholds or dict.fromkeys(eval_set.classes, 0.0))
-    points = points[(points.objects > 0) | (points.false_alarms > 0)].sort_values(
-        "objects", ascending=False, kind="stable"
-    )
+    attribute_f1s = metrics[metrics.metric == "attribute_f1"].dropna(subset="class_name").sort_values("value")
     suspects = _suspects(inputs.scorings)
+
+    points = operating_points(scoring.matches("box"), scoring.score_thresholds or dict.fromkeys(eval_set.classes, 0.0))
+    points = points[(points.objects > 0) | (points.false_alarms > 0)]
+    points = points.sort_values("objects", ascending=False, kind="stable")
+    labelled_classes = points.index[points.objects > 0]
+    all_charts = {
+        **_accuracy_charts(scoring, metrics, labelled_classes[:_CHARTED_CLASSES].tolist()),
+        **_error_charts(scoring, errors, points.index[:_CHARTED_CLASSES].tolist()),
+        **_training_charts(inputs.epochs),
+    }
     return render(
         "model.html",
         inputs=inputs,
@@ -65,14 +106,10 @@ def model_report(inputs: ReportInputs) -> str:
         cap=eval_set.cap,
         headline=_headline(metrics),
         costs=costs,
-        others=_other_figures(by_split),
+        protocols=_protocol_rows(by_split),
         classes=_class_rows(metrics, points[:_LISTED_CLASSES]),
-        attributes=metrics[metrics.metric == "attribute_f1"]
-        .dropna(subset="class_name")
-        .sort_values("value")[:_LISTED_CLASSES],
-        charts=_accuracy_charts(scoring, metrics, points.index[points.objects > 0][:_CHARTED_CLASSES].tolist())
-        | _error_charts(scoring, errors, points.index[:_CHARTED_CLASSES].tolist())
-        | _training_charts(inputs.epochs),
+        attributes=attribute_f1s[:_LISTED_CLASSES],
+        charts=all_charts,
         legend=legend(eval_set.classes, points.index),
         galleries=_galleries(scoring),
         suspects=suspects.to_dict("records"),
@@ -84,64 +121,72 @@ def model_report(inputs: ReportInputs) -> str:
     )
 
 
-def _headline(metrics: pd.DataFrame) -> list[dict[str, Any]]:
+def _headline(metrics: pd.DataFrame) -> list[_Tile]:
     tiles = []
     for shape in ("box", "mask"):
-        name = f"coco_{shape}_ap"
-        if (value := look_up(metrics, name)) is not None:
-            low, high = look_up(metrics, f"{name}_low"), look_up(metrics, f"{name}_high")
-            note = "IoU 0.50 to 0.95" if low is None else f"95% interval {low:.3f} to {high:.3f}"
-            tiles.append({"name": f"{shape.title()} AP", "value": value, "note": note})
-            tiles.append(
-                {
-                    "name": f"{shape.title()} AP50",
-                    "value": look_up(metrics, name, iou=0.5),
-                    "note": f"AP75 {look_up(metrics, name, iou=0.75):.3f}",
-                }
-            )
+        metric = f"coco_{shape}_ap"
+        if (ap := look_up(metrics, metric)) is None:
+            continue
+        low = look_up(metrics, f"{metric}_low")
+        high = look_up(metrics, f"{metric}_high")
+        ap50 = look_up(metrics, metric, iou=0.5)
+        ap75 = look_up(metrics, metric, iou=0.75)
+        note = "IoU 0.50 to 0.95" if low is None else f"95% interval {low:.3f} to {high:.3f}"
+        tiles.append(_Tile(f"{shape.title()} AP", ap, note))
+        tiles.append(_Tile(f"{shape.title()} AP50", ap50, f"AP75 {ap75:.3f}"))
     if (precision := look_up(metrics, "precision", iou=0.5)) is not None:
-        tiles.append(
-            {"name": "Precision", "value": precision, "note": f"at recall {look_up(metrics, 'recall', iou=0.5):.3f}"}
-        )
+        recall = look_up(metrics, "recall", iou=0.5)
+        tiles.append(_Tile("Precision", precision, f"at recall {recall:.3f}"))
     if (f1 := look_up(metrics, "attribute_f1")) is not None:
-        tiles.append({"name": "Attribute F1", "value": f1, "note": "on the objects found"})
+        tiles.append(_Tile("Attribute F1", f1, "on the objects found"))
     return tiles
 
 
-def _other_figures(by_split: Mapping[str, pd.DataFrame]) -> list[tuple[str, list[float | None]]]:
-    names = {"coco_box_ap": "Box AP", "coco_mask_ap": "Mask AP"} | _OTHER_FIGURES
-    rows = [
-        (name, [look_up(own, metric, iou=0.5 if name.endswith("50") else None) for own in by_split.values()])
-        for metric, name in names.items()
-    ]
-    return [(name, values) for name, values in rows if any(value is not None for value in values)]
+def _protocol_rows(by_split: Mapping[str, pd.DataFrame]) -> list[_ProtocolRow]:
+    """The protocols that were measured on any split."""
+    rows = []
+    for metric, name in _PROTOCOLS.items():
+        iou = 0.5 if name.endswith("50") else None
+        values = [look_up(metrics, metric, iou=iou) for metrics in by_split.values()]
+        if any(value is not None for value in values):
+            rows.append(_ProtocolRow(name, values))
+    return rows
 
 
-def _class_rows(metrics: pd.DataFrame, points: pd.DataFrame) -> list[dict[str, Any]]:
-    values = metrics.fillna({"iou": 0}).set_index(["metric", "class_name", "iou"]).value.to_dict()
-    columns = {
-        "ap": ("coco_box_ap", 0),
-        "ap50": ("coco_box_ap", 0.5),
-        "low": ("coco_box_ap_low", 0),
-        "high": ("coco_box_ap_high", 0),
-        "mask_ap": ("coco_mask_ap", 0),
-    }
+def _class_rows(metrics: pd.DataFrame, points: pd.DataFrame) -> list[_ClassRow]:
+    all_ious = 0  # stands for NaN, which cannot be looked up as a key
+    values = metrics.fillna({"iou": all_ious}).set_index(["metric", "class_name", "iou"]).value.to_dict()
     return [
-        {"name": name, **row, **{column: values.get((metric, name, iou)) for column, (metric, iou) in columns.items()}}
-        for name, row in points.to_dict("index").items()
+        _ClassRow(
+            name=name,
+            objects=point.objects,
+            false_alarms=point.false_alarms,
+            score_threshold=point.score_threshold,
+            precision=point.precision,
+            recall=point.recall,
+            ap=values.get(("coco_box_ap", name, all_ious)),
+            ap50=values.get(("coco_box_ap", name, 0.5)),
+            ap_low=values.get(("coco_box_ap_low", name, all_ious)),
+            ap_high=values.get(("coco_box_ap_high", name, all_ious)),
+            mask_ap=values.get(("coco_mask_ap", name, all_ious)),
+        )
+        for name, point in zip(points.index, points.itertuples(), strict=True)
     ]
 
 
 def _accuracy_charts(scoring: Scoring, metrics: pd.DataFrame, classes: list[str]) -> dict[str, charts.Chart]:
-    eval_set, precision = scoring.eval_set, coco.precisions(scoring.evaluation("box"))[..., 0]
-    own = {name: precision[..., eval_set.classes.index(name)] for name in classes}
-    means = {
+    eval_set = scoring.eval_set
+    precision = coco.precisions(scoring.evaluation("box"))[..., 0]  # (IoU, recall, class)
+    by_class = {name: precision[..., eval_set.classes.index(name)] for name in classes}
+    pr_curves = {name: (np.linspace(0, 1, 101), values[0]) for name, values in by_class.items()}
+    ap_by_iou = {
         f"all classes, {shape}": (COCO_IOUS, [look_up(metrics, f"coco_{shape}_ap", iou=iou) for iou in COCO_IOUS])
         for shape in eval_set.shapes
     }
-    by_class = {name: (COCO_IOUS, values.mean(axis=1)) for name, values in own.items()} if len(own) > 1 else {}
+    if len(by_class) > 1:  # a sole class's line would repeat the mean's
+        ap_by_iou |= {name: (COCO_IOUS, values.mean(axis=1)) for name, values in by_class.items()}
     sizes = {"small": "small (under 32²)", "medium": "medium", "large": "large (over 96²)"}
-    by_size: dict[str, dict[str, float]] = {
+    ap_by_size: dict[str, dict[str, float]] = {
         shape: {
             label: value
             for size, label in sizes.items()
@@ -150,39 +195,26 @@ def _accuracy_charts(scoring: Scoring, metrics: pd.DataFrame, classes: list[str]
         for shape in eval_set.shapes
     }
     return {
-        "thresholds": charts.lines(means | by_class, "IoU threshold", "AP", shares=True, markers=True),
-        "curves": charts.lines(
-            {name: (np.linspace(0, 1, 101), values[0]) for name, values in own.items()},
-            "Recall",
-            "Precision",
-            shares=True,
-        ),
-        "sizes": charts.bars(by_size, "AP"),
+        "thresholds": charts.lines(ap_by_iou, "IoU threshold", "AP", shares=True, markers=True),
+        "curves": charts.lines(pr_curves, "Recall", "Precision", shares=True),
+        "sizes": charts.bars(ap_by_size, "AP"),
     }
 
 
 def _error_charts(scoring: Scoring, errors: list[analysis.Cost], classes: list[str]) -> dict[str, charts.Chart]:
+    names = [*classes, "(background)"]
     rows = [*map(scoring.eval_set.classes.index, classes), -1]
-    counts, names = analysis.confusion(scoring)[np.ix_(rows, rows)], [*classes, "(background)"]
+    counts = analysis.confusion(scoring)[np.ix_(rows, rows)]
+    row_shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     bins = analysis.calibration(scoring)
-    observed = [row["avg_confidence"] for row in bins], [row["avg_accuracy"] for row in bins]
+    calibration = {
+        "observed": ([row.mean_score for row in bins], [row.precision for row in bins]),
+        "ideal": ([0.0, 1.0], [0.0, 1.0]),
+    }
     return {
-        "confusion": charts.heatmap(
-            counts / counts.sum(axis=1, keepdims=True).clip(min=1),
-            names,
-            names,
-            "Detected as",
-            "Labelled as",
-            counts=counts,
-        ),
+        "confusion": charts.heatmap(row_shares, names, names, "Detected as", "Labelled as", counts=counts),
         "errors": charts.bars({"": {cost.name: 100 * cost.ap for cost in errors}}, "AP50 points gained by mending it"),
-        "calibration": charts.lines(
-            {"observed": observed, "ideal": ([0, 1], [0, 1])},
-            "Score",
-            "Share that is correct",
-            shares=True,
-            markers=True,
-        ),
+        "calibration": charts.lines(calibration, "Score", "Share that is correct", shares=True, markers=True),
     }
 
 
@@ -234,13 +266,14 @@ def _galleries(scoring: Scoring) -> dict[str, list[dict[str, Any]]]:
 def _suspects(scorings: Mapping[str, Scoring]) -> pd.DataFrame:
     tables = []
     for split, scoring in scorings.items():
-        found, images = analysis.suspects(scoring)[:_SUSPECTS], scoring.eval_set.images
+        suspects = analysis.suspects(scoring)[:_SUSPECTS]
+        images = scoring.eval_set.images
         findings = [
             f"labelled {row.labelled_as}, but looks like {row.class_name}"
             if row.kind == "wrong class"
             else f"an unlabelled {row.class_name}?"
-            for row in found.itertuples()
+            for row in suspects.itertuples()
         ]
-        files = [os.path.basename(name) for name in images.path.fillna(images.image_id).iloc[found.image]]
-        tables.append(found.assign(split=split, finding=findings, file=files))
+        files = [os.path.basename(name) for name in images.path.fillna(images.image_id).iloc[suspects.image]]
+        tables.append(suspects.assign(split=split, finding=findings, file=files))
     return pd.concat(tables).sort_values(["suspicion", "score"], ascending=False)[:_SUSPECTS]
