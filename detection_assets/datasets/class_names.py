@@ -21,11 +21,13 @@ def spellings(counts: Mapping[str, int], declared: Mapping[str, object], renames
     commonest: dict[str, str] = {}
     for name in sorted(written, key=lambda name: (-written[name], name != name.lower(), name)):
         commonest.setdefault(_tidy(name).casefold(), _tidy(name))
-    classes = {
-        name: _tidy(name) if name in declared or len(_tidy(name)) == 1 else commonest[_tidy(name).casefold()]
-        for name in written
-    }
-    return {name: renames.get(name, renames.get(tidy, tidy)) for name, tidy in classes.items()}
+    classes = {}
+    for name in written:
+        spelling = _tidy(name)
+        if name not in declared and len(spelling) != 1:
+            spelling = commonest[spelling.casefold()]
+        classes[name] = renames.get(name, renames.get(spelling, spelling))
+    return classes
 
 
 def check_renames(renames: Mapping[str, str], names: Mapping[str, str]) -> list[str]:
@@ -47,8 +49,8 @@ def look_alikes(counts: Mapping[str, int]) -> list[tuple[str, str]]:
         # Numbered classes, such as `defect_1` and `defect_2`, are alike on purpose.
         common = [
             other
-            for other, times in counts.items()
-            if times >= 5 * count and re.sub(r"\d", "", other) != re.sub(r"\d", "", name)
+            for other, other_count in counts.items()
+            if other_count >= 5 * count and re.sub(r"\d", "", other) != re.sub(r"\d", "", name)
         ]
         pairs += [(name, other) for other in difflib.get_close_matches(name, common, n=1, cutoff=0.78)]
     return pairs

@@ -38,7 +38,7 @@ def scan(folder: Path, skip: Iterable[Path | None] = ()) -> list[str]:
             if entry.is_dir():
                 yield from walk(entry.path)
             elif entry.is_file():
-                entry.path.encode()
+                entry.path.encode()  # raises where the name is not UTF-8
                 yield entry.path
 
     try:
@@ -112,22 +112,25 @@ class Listing:
         for file in with_suffix(sorted({*self.files, *self.image_files}), ".png", ".tif", ".tiff", ".bmp"):
             folders[file.rpartition(os.sep)[0]].append(file)
         # Files lie in a mask folder, or one level down in a folder for each photo.
-        named = {
-            folder: next((up for up in (folder, os.path.dirname(folder)) if _names_masks(up)), None)
-            for folder in folders
-        }
-        candidates = {file: home for folder, home in named.items() if home for file in folders[folder]}
-        if not candidates:
+        mask_folders: dict[str, str] = {}  # by candidate file
+        for folder, files in folders.items():
+            if _names_masks(folder):
+                mask_folders |= dict.fromkeys(files, folder)
+            elif _names_masks(parent := os.path.dirname(folder)):
+                mask_folders |= dict.fromkeys(files, parent)
+        if not mask_folders:
             return {}
-        stems = {folded(stem(file)) for file in self.image_files if file not in candidates}
-        owners, homes = {}, set()
-        for file, home in candidates.items():
-            own, parts = folded(stem(file)), Path(folded(file)).parts
-            names = (parts[-2], parts[-3], own, _MASK_ENDING.sub("", own))
-            owners[file] = next((name for name in names if name in stems), own)
-            if owners[file] in stems:
-                homes.add(home)
-        return {file: owner for file, owner in owners.items() if candidates[file] in homes}
+        photo_stems = {folded(stem(file)) for file in self.image_files if file not in mask_folders}
+        owners = {}
+        paired_folders = set()
+        for file, mask_folder in mask_folders.items():
+            mask_stem = folded(stem(file))
+            parts = Path(folded(file)).parts
+            names = (parts[-2], parts[-3], mask_stem, _MASK_ENDING.sub("", mask_stem))
+            owners[file] = next((name for name in names if name in photo_stems), mask_stem)
+            if owners[file] in photo_stems:
+                paired_folders.add(mask_folder)
+        return {file: owner for file, owner in owners.items() if mask_folders[file] in paired_folders}
 
     @cached_property
     def photos(self) -> list[str]:
@@ -145,16 +148,18 @@ def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | N
     skip = list(skip)
     root = path if path.is_dir() else path.parent
     files = scan(root, skip)
-    image_root, image_files = root, with_suffix(files, *IMAGE_SUFFIXES)
+    image_root = root
+    image_files = with_suffix(files, *IMAGE_SUFFIXES)
     if not image_files and root.name.lower() in ("annotations", "labels"):  # one folder of a usual layout
-        image_root, around = root.parent, scan(root.parent, skip)
+        image_root = root.parent
+        around = scan(root.parent, skip)
         image_files = with_suffix(around, *IMAGE_SUFFIXES)
         # Its names and split lists lie beside it.
-        tops = (
-            (file, Path(file).relative_to(root.parent).parts)
-            for file in with_suffix(around, ".txt", ".yaml", ".yml", ".names")
-        )
-        files += [file for file, parts in tops if len(parts) == 1 or parts[0].lower() == "imagesets"]
+        for file in with_suffix(around, ".txt", ".yaml", ".yml", ".names"):
+            parts = Path(file).relative_to(root.parent).parts
+            if len(parts) == 1 or parts[0].lower() == "imagesets":
+                files.append(file)
     if images:
-        image_root, image_files = images, with_suffix(scan(images, skip), *IMAGE_SUFFIXES)
+        image_root = images
+        image_files = with_suffix(scan(images, skip), *IMAGE_SUFFIXES)
     return Listing(str(root), files, str(image_root), image_files)

@@ -4,12 +4,23 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
 from detection_assets.datasets.images import IMAGE_SUFFIXES
 from detection_assets.datasets.listing import Listing, folded, list_dataset, split_named, stem
 from detection_assets.errors import UserError
+
+
+class _Fit(NamedTuple):
+    """How well a photo fits a reference. Greater is better, and earlier fields count for more."""
+
+    claim: tuple[int, ...]
+    same_split: bool
+    shared_folders: int  # with the label file's path
+    exact_spelling: bool
+    shallowness: int
 
 
 class PhotoIndex:
@@ -26,27 +37,29 @@ class PhotoIndex:
         candidates = self._by_stem.get(name) or self._by_stem.get(photo_key(name), [])
         if len(candidates) < 2:
             return candidates
-        split, nearby = split_named(self._listing.relative(label_file)), set(label_file.split(os.sep)[:-1])
+        split = split_named(self._listing.relative(label_file))
+        label_folders = set(label_file.split(os.sep)[:-1])
         fits = [
-            (
-                self.claim(photo, reference, label_file),
-                split is not None and self._listing.split_of_folder(photo) == split,
-                len(nearby.intersection(photo.split(os.sep))),
-                reference.endswith((os.path.basename(photo), stem(photo))),
-                -photo.count(os.sep),
+            _Fit(
+                claim=self.claim(photo, reference, label_file),
+                same_split=split is not None and self._listing.split_of_folder(photo) == split,
+                shared_folders=len(label_folders.intersection(photo.split(os.sep))),
+                exact_spelling=reference.endswith((os.path.basename(photo), stem(photo))),
+                shallowness=-photo.count(os.sep),
             )
             for photo in candidates
         ]
-        return [photo for photo, fit in zip(candidates, fits, strict=True) if fit == max(fits)]
+        best_fit = max(fits)
+        return [photo for photo, fit in zip(candidates, fits, strict=True) if fit == best_fit]
 
     def claim(self, photo: str, reference: str, label_file: str) -> tuple[int, ...]:
         """How well a reference fits a photo of its stem: by suffix, by the folders it names, and by its own folder."""
         *folders, name = folded(reference).replace("\\", "/").split("/")
-        *own_folders, own_name = folded(photo).split(os.sep)
+        *photo_folders, photo_name = folded(photo).split(os.sep)
         split = self._listing.split_of_folder(label_file)
         return (
-            name == own_name or not name.endswith(IMAGE_SUFFIXES),
-            shared_ending(own_folders, folders),
+            name == photo_name or not name.endswith(IMAGE_SUFFIXES),
+            shared_ending(photo_folders, folders),
             split is not None and self._listing.split_of_folder(photo) == split,
         )
 
@@ -55,10 +68,10 @@ def list_images(places: Iterable[Path]) -> pd.DataFrame:
     """The `image_id` and `path` of each image in the given files and folders."""
     paths: list[str] = []
     for place in map(Path.absolute, places):
-        found = [str(place)] if place.is_file() else list_dataset(place).photos
-        if not found:
+        photos = [str(place)] if place.is_file() else list_dataset(place).photos
+        if not photos:
             raise UserError(f"No images were found in {place}.")
-        paths += found
+        paths += photos
     paths = list(dict.fromkeys(paths))
     return pd.DataFrame({"image_id": distinct_ids(list(map(stem, paths)), paths), "path": paths})
 
@@ -71,19 +84,26 @@ def photo_key(reference: str) -> str:
 
 def shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
     """How many of their last parts two paths share."""
-    pairs = list(zip(reversed(first), reversed(second), strict=False))
-    return next((count for count, (one, other) in enumerate(pairs) if folded(one) != folded(other)), len(pairs))
+    count = 0
+    for one, other in zip(reversed(first), reversed(second), strict=False):
+        if folded(one) != folded(other):
+            break
+        count += 1
+    return count
 
 
 def distinct_ids(ids: Sequence[str], paths: Sequence[str]) -> list[str]:
     """The ids, each led by as much of its path's folder as tells equal ones apart."""
     result = list(ids)
-    for depth in range(1, max((path.count(os.sep) for path in paths), default=0) + 2):
+    deepest = max((path.count(os.sep) for path in paths), default=0)
+    for depth in range(1, deepest + 2):
         counts = Counter(result)
         if len(counts) == len(result):
             break
-        for row, (own, path) in enumerate(zip(ids, paths, strict=True)):
+        for row, (image_id, path) in enumerate(zip(ids, paths, strict=True)):
             if counts[result[row]] > 1:
                 *folders, name = path.split(os.sep)
-                result[row] = "/".join([*folders[-depth:], own if depth <= len(folders) else name])
+                # Once the folders run out, only the suffix is left to tell two files apart.
+                ending = image_id if depth <= len(folders) else name
+                result[row] = "/".join([*folders[-depth:], ending])
     return result

@@ -24,8 +24,8 @@ def plainly_row_major(masks: Iterable[tuple[str, int, int]]) -> bool:
     return runs >= 8 and by_rows > 0.8 * runs and by_columns < 0.5 * runs
 
 
-def _continued(starts: np.ndarray, ends: np.ndarray, line: int) -> int:
-    """How many runs have their middle covered by another in the next line, if lines are `line` pixels long."""
-    beside = (starts + ends - 1) // 2 + line
+def _continued(starts: np.ndarray, ends: np.ndarray, line_length: int) -> int:
+    """How many runs have their middle covered by another in the next line. `starts` and `ends` must be sorted."""
+    beside = (starts + ends - 1) // 2 + line_length
     covering = np.searchsorted(starts, beside, side="right") - 1
     return int((ends[covering] > beside).sum())

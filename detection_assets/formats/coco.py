@@ -25,9 +25,8 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if data[:20].strip().startswith(b"["):  # a list of results
                 return False
-            return any(
-                data.find(key) >= 0 for key in (b'"file_name"', b'"annotations"', '"file_name"'.encode("utf-16-le"))
-            )
+            keys = (b'"file_name"', b'"annotations"', '"file_name"'.encode("utf-16-le"))
+            return any(data.find(key) >= 0 for key in keys)
 
     files = with_suffix([chosen], ".json") if chosen else filter(is_labels, with_suffix(listing.files, ".json"))
     return [LabelSet("coco", group, group) for group in listing.across_splits(files)]
@@ -37,10 +36,8 @@ def read(files: list[str], into: Annotations) -> None:
     for file in files:
         document = read_json(file)
         try:
-            classes, attributes = (
-                names_by_id(_classes(document["categories"])),
-                names_by_id(document.get("attributes") or []),
-            )
+            classes = names_by_id(_classes(document["categories"]))
+            attributes = names_by_id(document.get("attributes") or [])
             images = {as_text(image["id"]): image for image in document["images"]}
             annotations = list(document.get("annotations") or [])
         except (KeyError, TypeError, AttributeError):
@@ -87,40 +84,51 @@ def _read_annotation(
     attributes: dict[str, str],
     into: Annotations,
 ) -> None:
-    """Problems give the annotation's id as their line."""
-    image, line = None, position
+    """`images` maps ids to handles; `classes` and `attributes` map ids to names.
+
+    Problems give the annotation's id as their line, or its `position` where it has no usable id.
+    """
+    image = None
+    line = position
     try:
-        if isinstance(own := annotation.get("id"), int) and abs(own) < 2**63:
-            line = own
-        image_id, class_id = as_text(annotation["image_id"]), as_text(annotation["category_id"])
+        annotation_id = annotation.get("id")
+        if isinstance(annotation_id, int) and abs(annotation_id) < 2**63:
+            line = annotation_id
+        image_id = as_text(annotation["image_id"])
+        class_id = as_text(annotation["category_id"])
         if (image := images.get(image_id)) is None:
             raise ValueError(f"its image_id {image_id} is not in `images`")
         if class_id not in classes:
             raise ValueError(f"its category_id {class_id} is not in `categories`")
-        segmentation, written = annotation.get("segmentation"), annotation.get("bbox")
-        kind, mask, short = (
-            parse_segmentation(segmentation) if segmentation and (into.wants_masks or not written) else (None, None, [])
-        )
-        for length in short:
-            message = f"annotation {line} has a ring of {length} numbers; a polygon needs three points or more"
-            into.report(file, line, "short_polygon", "dropped", message)
-        if written:
-            x, y, width, height = map(float, written)
+        segmentation = annotation.get("segmentation")
+        bbox = annotation.get("bbox")
+        mask_kind = mask = None
+        if segmentation and (into.wants_masks or not bbox):
+            mask_kind, mask, bad_ring_lengths = parse_segmentation(segmentation)
+            for length in bad_ring_lengths:
+                message = f"annotation {line} has a ring of {length} numbers; a polygon needs three points or more"
+                into.report(file, line, "short_polygon", "dropped", message)
+        if bbox:
+            x, y, width, height = map(float, bbox)
             box: tuple[float | None, ...] = (x, y, x + width, y + height)
-        elif kind:
+        elif mask_kind:
             box = (None,) * 4
         else:
             raise ValueError("it has neither a bbox nor a segmentation")
-        ids, area = annotation.get("attribute_ids"), annotation.get("area")
+        attribute_ids = annotation.get("attribute_ids")
+        attribute_names = None
+        if attribute_ids is not None:
+            attribute_names = [attributes.get(key, key) for key in dict.fromkeys(map(as_text, attribute_ids))]
+        area = annotation.get("area")
         into.add(
             image,
             classes[class_id],
             file,
             line,
             box,
-            mask_kind=kind,
+            mask_kind=mask_kind,
             mask=mask,
-            attributes=None if ids is None else [attributes.get(key, key) for key in dict.fromkeys(map(as_text, ids))],
+            attributes=attribute_names,
             is_crowd=annotation.get("iscrowd") in _YES,
             is_difficult=annotation.get("difficult") in _YES,
             stated_area=float(area) if isinstance(area, int | float) and area > 0 else None,
@@ -134,19 +142,25 @@ def parse_segmentation(segmentation: Any) -> tuple[MaskKind | None, str | None, 
     """A mask's kind and text, and the lengths of the rings that are no polygons."""
     if isinstance(segmentation, dict):
         counts = segmentation["counts"]
-        return ("counts", counts, []) if isinstance(counts, str) else ("count_list", " ".join(map(as_text, counts)), [])
+        if isinstance(counts, str):
+            return "counts", counts, []
+        return "count_list", " ".join(map(as_text, counts)), []
     rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
-    short = [len(ring) for ring in rings if ring and (len(ring) < 6 or len(ring) % 2)]
-    text = "|".join(" ".join(map(str, ring)) for ring in rings if ring and len(ring) not in short)
-    return ("polygons", text, short) if text else (None, None, short)
+    bad_lengths = [len(ring) for ring in rings if ring and (len(ring) < 6 or len(ring) % 2 == 1)]
+    text = "|".join(" ".join(map(str, ring)) for ring in rings if ring and len(ring) not in bad_lengths)
+    if not text:
+        return None, None, bad_lengths
+    return "polygons", text, bad_lengths
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:
-    classes, attributes = numeric_ids(dataset.class_ids, 1), numeric_ids(dataset.attribute_ids, 0)
+    classes = numeric_ids(dataset.class_ids, 1)
+    attributes = numeric_ids(dataset.attribute_ids, 0)
     image_ids = numeric_ids({name: as_id(name) for name in dataset.images.image_id}, 1)
     documents: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"images": [], "annotations": []})
     for image, copy, objects in copy_photos(dataset, folder / "images", by_split=True):
-        document, image_id = documents[image.split], image_ids[image.image_id]
+        document = documents[image.split]
+        image_id = image_ids[image.image_id]
         document["images"].append(
             {"id": image_id, "file_name": copy.name, "width": image.width, "height": image.height}
         )
@@ -172,9 +186,6 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
     for split, document in documents.items():
         name = f"instances_{split}.json" if split else "instances.json"
         (folder / "annotations" / name).write_text(json.dumps({"info": {}, **document, **listed}))
-    difficult = dataset.instances.is_difficult.sum()
-    return (
-        [f"COCO has no difficult flag: {difficult} objects get a `difficult` key that other tools ignore."]
-        if difficult
-        else []
-    )
+    if difficult := dataset.instances.is_difficult.sum():
+        return [f"COCO has no difficult flag: {difficult} objects get a `difficult` key that other tools ignore."]
+    return []

@@ -25,16 +25,20 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
         return b"<annotation" in head and b"<annotations" not in head
 
     lists = [file for file in with_suffix(listing.files, ".txt") if stem(file).lower() in _LISTS]
-    found = []
+    label_sets = []
     for files in listing.folders_across_splits(with_suffix([chosen] if chosen else listing.files, ".xml")):
         if any(map(is_voc, files[:20])):
-            sets = os.path.join(os.path.dirname(os.path.dirname(files[0])), "imagesets").lower()
-            homes = (os.path.join(sets, "main"), sets)
-            own = next(
-                filter(None, ([file for file in lists if os.path.dirname(file).lower() == home] for home in homes)), []
-            )
-            found.append(LabelSet("voc", folders_of(files), files + own))
-    return found
+            label_sets.append(LabelSet("voc", folders_of(files), files + _split_lists_for(files[0], lists)))
+    return label_sets
+
+
+def _split_lists_for(xml_file: str, lists: list[str]) -> list[str]:
+    """Those of `lists` in the `ImageSets/Main` beside an XML file's folder, or else in `ImageSets` itself."""
+    image_sets = os.path.join(os.path.dirname(os.path.dirname(xml_file)), "imagesets").lower()
+    for folder in (os.path.join(image_sets, "main"), image_sets):
+        if inside := [file for file in lists if os.path.dirname(file).lower() == folder]:
+            return inside
+    return []
 
 
 def read(files: list[str], into: Annotations) -> None:
@@ -50,17 +54,12 @@ def read(files: list[str], into: Annotations) -> None:
         except UnreadableFile as error:
             into.set_aside(into.image(name, file, split=split), "unreadable_labels", error.cause)
             continue
-        declared = root.find("size")
-        size = (
-            (0, 0)
-            if declared is None
-            else (pixel_count(declared.findtext("width")), pixel_count(declared.findtext("height")))
-        )
+        size = _declared_size(root)
         # Files get renamed and `<filename>` does not, so it counts only where it agrees or nothing else does.
-        written = (root.findtext("filename") or "").strip()
-        free = photo_key(written) not in stems and not into.photos.find(name, file)
-        trusted = (stem(written) == name or free) and into.photos.find(written, file)
-        image = into.image(written if trusted else name, file, size=size, split=split)
+        filename = (root.findtext("filename") or "").strip()
+        only_lead = photo_key(filename) not in stems and not into.photos.find(name, file)
+        trusted = (stem(filename) == name or only_lead) and into.photos.find(filename, file)
+        image = into.image(filename if trusted else name, file, size=size, split=split)
         if not all(size):
             into.report(file, None, "missing_size", "repaired", "<size> is missing or 0, so the image's own is used")
         for position, element in enumerate(root.findall("object"), 1):
@@ -85,8 +84,17 @@ def _parse(file: str) -> Element:
     return root
 
 
+def _declared_size(root: Element) -> tuple[int, int]:
+    """The (width, height) in `<size>`, with 0 for what is missing."""
+    size = root.find("size")
+    if size is None:
+        return 0, 0
+    return pixel_count(size.findtext("width")), pixel_count(size.findtext("height"))
+
+
 def _read_object(element: Element, image: int, file: str, position: int, into: Annotations) -> None:
-    name, box = element.findtext("name") or "", element.find("bndbox")  # `find` passes over a <part>'s own
+    name = element.findtext("name") or ""
+    box = element.find("bndbox")  # `find` passes over a <part>'s own
     if box is None or not name.strip():
         into.drop(image, file, position, "bad_object", f"object {position} has no <name> or no <bndbox>")
         return
@@ -94,30 +102,21 @@ def _read_object(element: Element, image: int, file: str, position: int, into: A
     try:
         xmin, ymin, xmax, ymax = numbers(corners)
     except ValueError:
-        into.drop(
-            image,
-            file,
-            position,
-            "bad_object",
-            f"object {position} has the corners {corners}, which are not four numbers",
-        )
+        message = f"object {position} has the corners {corners}, which are not four numbers"
+        into.drop(image, file, position, "bad_object", message)
         return
     if xmax == xmin and ymax == ymin:
         into.drop(image, file, position, "empty_box", f"object {position} is a single point: a stray click")
         return
     if xmax < xmin - 1 or ymax < ymin - 1:
         into.report(file, position, "swapped_corners", "repaired", f"object {position} has its corners swapped")
-        (xmin, xmax), (ymin, ymax) = sorted((xmin, xmax)), sorted((ymin, ymax))
+        xmin, xmax = sorted((xmin, xmax))
+        ymin, ymax = sorted((ymin, ymax))
     difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true", "yes")
     # VOC counts pixels from 1 and includes the last, so only the first corner moves; some tools write 0.
-    into.add(
-        image,
-        name,
-        file,
-        position,
-        (xmin - 1 if xmin else 0, ymin - 1 if ymin else 0, xmax, ymax),
-        is_difficult=difficult,
-    )
+    x1 = xmin - 1 if xmin else 0
+    y1 = ymin - 1 if ymin else 0
+    into.add(image, name, file, position, (x1, y1, xmax, ymax), is_difficult=difficult)
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:

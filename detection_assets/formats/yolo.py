@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from ruamel.yaml import YAML, YAMLError
@@ -22,6 +23,13 @@ _IMAGE_LISTS = ("train", "trainval", "val", "valid", "validation", "test")
 _ROW = re.compile(rb"^\W*\d[\d.]*([\s,;]+-?\d*[.,]?\d[\de.-]*){4}", re.MULTILINE)
 _MAPPING_ROW = re.compile(rb"\.(jpe?g|png|bmp|webp|tiff?)\W+[^\n]*\.txt\W*$", re.IGNORECASE | re.MULTILINE)
 _NAMES_KEY = re.compile(rb"^\W*names\W*:", re.MULTILINE)
+
+
+class _Config(NamedTuple):
+    """A `data.yaml`. Both fields are empty where the dataset has none."""
+
+    file: str
+    values: dict[str, object]
 
 
 def _holds(path: str, pattern: re.Pattern[bytes]) -> bool:
@@ -52,11 +60,10 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
                 file for file in candidates if any(Path(folder).is_relative_to(Path(file).parent) for folder in folders)
             ]
 
-        config = (
-            [chosen]
-            if chosen in configs
-            else sorted(above(configs), key=lambda file: (stem(file) != "data", -len(file)))[:1]
-        )
+        if chosen in configs:
+            config = [chosen]
+        else:  # `data.yaml` before other names, then the nearest
+            config = sorted(above(configs), key=lambda file: (stem(file) != "data", -len(file)))[:1]
         return LabelSet("yolo", entries, [*with_suffix(entries, ".csv"), *config, *above(helpers), *files])
 
     if mappings and (not chosen or chosen in mappings):
@@ -73,17 +80,19 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
 
 
 def _labels_folder(path: str) -> str | None:
-    before, found, _ = path.rpartition(f"{os.sep}labels{os.sep}")
-    return before if found else None
+    """The folder that holds the innermost `labels/` on a path, if there is one."""
+    parent, separator, _ = path.rpartition(f"{os.sep}labels{os.sep}")
+    return parent if separator else None
 
 
 def read(files: list[str], into: Annotations) -> None:
-    names, splits = _class_names(files), _listed_splits(files, into)
+    names = _class_names(files)
+    splits = _listed_splits(files, into)
     into.class_ids.update({name: int(key) for key, name in names.items()})
-    columns = 5 if "kpt_shape" in _config(files)[1] else None  # a pose row is a box, then its keypoints
+    columns = 5 if "kpt_shape" in _config(files).values else None  # a pose row is a box, then its keypoints
     for reference, file, split in _label_files(files, into):
-        found = into.photos.find(reference, file)
-        split = splits.get(found[0] if found else "") or split
+        if photos := into.photos.find(reference, file):
+            split = splits.get(photos[0]) or split
         image = into.image(reference, file, split=split)
         try:
             text = read_text(file)
@@ -101,10 +110,12 @@ def split_row(row: str) -> list[str]:
     if len(fields) == 5 and "," not in row and ";" not in row and "#" not in row:
         return fields
     row = row.partition("#")[0].strip()
-    return [field for field in re.split(r"[\s;]+|,\s+" if re.search(r"[\s;]", row) else ",", row) if field]
+    separator = r"[\s;]+|,\s+" if re.search(r"[\s;]", row) else ","
+    return [field for field in re.split(separator, row) if field]
 
 
 def corners(x: float, y: float, width: float, height: float) -> tuple[float, ...]:
+    """The xyxy box around the centre (x, y), in the same units."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
@@ -115,30 +126,19 @@ def _read_row(fields: list[str], names: dict[str, str], image: int, file: str, l
         into.drop(image, file, line, "bad_row", f"{' '.join(fields)[:60]!r} is not a row of numbers")
         return
     key = str(int(index))
-    if len(values) != 4 and (len(values) < 6 or len(values) % 2):
-        into.drop(
-            image,
-            file,
-            line,
-            "bad_row",
-            f"{len(values)} numbers follow the class: a box has 4, a polygon 6 or more in pairs",
-        )
+    if len(values) != 4 and (len(values) < 6 or len(values) % 2 == 1):
+        message = f"{len(values)} numbers follow the class: a box has 4, a polygon 6 or more in pairs"
+        into.drop(image, file, line, "bad_row", message)
     elif index < 0 or not index.is_integer() or (names and key not in names):
-        into.drop(
-            image,
-            file,
-            line,
-            "unknown_class",
-            f"the class {fields[0]} is not one of the {len(names) or 'whole-number'} classes",
-        )
+        message = f"the class {fields[0]} is not one of the {len(names) or 'whole-number'} classes"
+        into.drop(image, file, line, "unknown_class", message)
     elif max(values) > 2:
         into.drop(image, file, line, "pixel_units", "the row is in pixel units, not in fractions of the image")
     elif len(values) == 4:
         into.add(image, names.get(key, key), file, line, corners(*values), relative=True)
     else:
-        into.add(
-            image, names.get(key, key), file, line, relative=True, mask_kind="polygons", mask=" ".join(map(str, values))
-        )
+        polygon = " ".join(map(str, values))
+        into.add(image, names.get(key, key), file, line, relative=True, mask_kind="polygons", mask=polygon)
 
 
 def _label_files(files: list[str], into: Annotations) -> Iterator[tuple[str, str, str | None]]:
@@ -151,16 +151,21 @@ def _label_files(files: list[str], into: Annotations) -> Iterator[tuple[str, str
     # Where two folders hold the same name, the one nearest the CSV wins.
     by_name = {folded(stem(file)): file for file in sorted(labels, key=len, reverse=True)}
     for mapping in mappings:
+        split = split_named(stem(mapping))
         for line, cells in csv_rows(mapping):
-            photo, label = with_suffix(cells, *IMAGE_SUFFIXES), with_suffix(cells, ".txt")
-            if photo and label and (found := by_name.get(photo_key(label[0][:-4]))):
-                yield photo[0], found, split_named(stem(mapping))
-            elif photo:
-                image = into.image(photo[0], mapping, line, split=split_named(stem(mapping)))
-                into.set_aside(image, "missing_labels", f"the label file of {photo[0]} was not found")
+            photo_cells = with_suffix(cells, *IMAGE_SUFFIXES)
+            if not photo_cells:
+                continue
+            photo = photo_cells[0]
+            label_cells = with_suffix(cells, ".txt")
+            if label_cells and (label_file := by_name.get(photo_key(label_cells[0][: -len(".txt")]))):
+                yield photo, label_file, split
+            else:
+                image = into.image(photo, mapping, line, split=split)
+                into.set_aside(image, "missing_labels", f"the label file of {photo} was not found")
 
 
-def _config(files: list[str]) -> tuple[str, dict[str, object]]:
+def _config(files: list[str]) -> _Config:
     for file in with_suffix(files, ".yaml", ".yml"):
         try:
             config = YAML(typ="safe").load(read_text(file))
@@ -168,38 +173,45 @@ def _config(files: list[str]) -> tuple[str, dict[str, object]]:
             raise UnreadableFile(file, f"it is not valid YAML: {error}") from None
         if not isinstance(config, dict) or not isinstance(config.get("names"), list | dict):
             raise UnreadableFile(file, "its `names` is not a list or a mapping")
-        return file, config
-    return "", {}
+        return _Config(file, config)
+    return _Config("", {})
 
 
 def _class_names(files: list[str]) -> dict[str, str]:
-    file, config = _config(files)
-    names = config.get("names")
+    """The names by class index as text: from `data.yaml`, or else from a list of names. Empty without either."""
+    config = _config(files)
+    names = config.values.get("names")
     lists = with_suffix(files, ".names", ".labels")
     lists += [file for file in with_suffix(files, ".txt") if stem(file).lower() in _NAME_LISTS]
     if names is None and lists:
         names = read_lines(lists[0])
-    pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else [])
-    if not all(str(key).isdecimal() and not isinstance(name, list | dict) for key, name in pairs):
-        raise UnreadableFile(file, "its `names` must map whole numbers to names")
-    return names_by_id({"id": int(key), "name": str(name)} for key, name in pairs)
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    if not isinstance(names, dict):
+        names = {}
+    if not all(str(key).isdecimal() and not isinstance(name, list | dict) for key, name in names.items()):
+        raise UnreadableFile(config.file, "its `names` must map whole numbers to names")
+    return names_by_id({"id": int(key), "name": str(name)} for key, name in names.items())
 
 
 def _listed_splits(files: list[str], into: Annotations) -> dict[str, str]:
     """Photos' splits by `train.txt` lists, and by the folders in `data.yaml`, which may be another machine's."""
     splits = {}
-    config, folders = _config(files)[1], folders_of(into.listing.photos)
-    named: dict[str, list[str]] = {}
+    config = _config(files).values
+    folders = folders_of(into.listing.photos)
+    splits_by_folder: dict[str, list[str]] = {}
     for split in ("train", "val", "test"):
         entries = config.get(split) or []
         for entry in entries if isinstance(entries, list) else [entries]:
-            parts = re.split(r"[\\/]+", str(entry).rstrip("/\\") if isinstance(entry, str) else "")
+            parts = re.split(r"[\\/]+", entry.rstrip("/\\") if isinstance(entry, str) else "")
             fits = [shared_ending(folder.split(os.sep), parts) for folder in folders]
             if any(fits) and fits.count(max(fits)) == 1:
-                named.setdefault(folders[fits.index(max(fits))], []).append(split)
-    for photo in into.listing.photos if named else ():
-        if len(claims := named.get(os.path.dirname(photo), [])) == 1:
-            splits[photo] = claims[0]
+                splits_by_folder.setdefault(folders[fits.index(max(fits))], []).append(split)
+    if splits_by_folder:
+        for photo in into.listing.photos:
+            folder_splits = splits_by_folder.get(os.path.dirname(photo), [])
+            if len(folder_splits) == 1:
+                splits[photo] = folder_splits[0]
     lists = [file for file in with_suffix(files, ".txt") if stem(file).lower() in _IMAGE_LISTS]
     for file in sorted(lists, key=lambda file: _IMAGE_LISTS.index(stem(file).lower())):
         for reference in read_lines(file):
@@ -208,7 +220,8 @@ def _listed_splits(files: list[str], into: Annotations) -> dict[str, str]:
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:
-    classes, splits = {name: index for index, name in enumerate(dataset.classes)}, set()
+    classes = {name: index for index, name in enumerate(dataset.classes)}
+    splits = set()
     for image, copy, objects in copy_photos(dataset, folder / "images", by_split=True):
         rows = []
         for instance in objects:
@@ -216,7 +229,7 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
                 points = outline(instance.rle, image.height, image.width)
             else:
                 ends = np.array([[instance.x1, instance.y1], [instance.x2, instance.y2]])
-                points = np.stack([ends.mean(axis=0), ends[1] - ends[0]])
+                points = np.stack([ends.mean(axis=0), ends[1] - ends[0]])  # centre, size
             values = (points / [image.width, image.height]).ravel()
             rows.append(f"{classes[instance.class_name]} {' '.join(f'{value:.8g}' for value in values)}\n")
         (folder / "labels" / image.split).mkdir(parents=True, exist_ok=True)
