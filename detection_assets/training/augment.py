@@ -28,18 +28,29 @@ class Canvas(NamedTuple):
 def augment(
     batch: Batch, kinds: Collection[str], mosaic_share: Tensor, canvas: Canvas | None = None
 ) -> tuple[Tensor, Targets]:
-    """The batch's images as a detector takes them, and their targets."""
-    images, targets = as_input(batch.images), batch.targets()
+    """The batch's images as a detector takes them, (images, 3, height, width) from 0 to 255, and their targets.
+
+    `mosaic_share` is a scalar: the chance that a canvas shows four images. Without `canvas`, the size is the batch's.
+    """
+    images = as_input(batch.images)
+    targets = batch.targets()
     if set(kinds) - {"colour"}:
-        onto = canvas or Canvas(images.shape[2], images.shape[3])
-        images, targets = _rearrange(images, batch.sizes, targets, kinds, mosaic_share * ("mosaic" in kinds), onto)
-    return _recolour(images) if "colour" in kinds else images.contiguous(memory_format=torch.channels_last), targets
+        canvas = canvas or Canvas(images.shape[2], images.shape[3])
+        if "mosaic" not in kinds:
+            mosaic_share = torch.zeros_like(mosaic_share)
+        images, targets = _rearrange(images, batch.sizes, targets, kinds, mosaic_share, canvas)
+    if "colour" in kinds:
+        return _recolour(images), targets
+    return images.contiguous(memory_format=torch.channels_last), targets
 
 
 def _rearrange(
-    images: Tensor, sizes: Tensor, targets: Targets, kinds: Collection[str], mosaic_share: Tensor, onto: Canvas
+    images: Tensor, sizes: Tensor, targets: Targets, kinds: Collection[str], mosaic_share: Tensor, canvas: Canvas
 ) -> tuple[Tensor, Targets]:
-    """Each canvas is cut into four tiles, which show four of the batch's images. Without mosaic, three are empty."""
+    """Each canvas is cut into four tiles, which show four of the batch's images. Without mosaic, three are empty.
+
+    `sizes` is (images, 2): each image's width and height without its padding. `images` is overwritten.
+    """
     count, _, height, width = images.shape
     device = images.device
 
@@ -49,34 +60,43 @@ def _rearrange(
     def pair(x: float, y: float) -> Tensor:  # filled on the device, as a CUDA graph requires
         return torch.stack([images.new_full((), x), images.new_full((), y)])
 
-    canvas, tiles = pair(onto.width, onto.height), torch.arange(4, device=device)
+    canvas_size = pair(canvas.width, canvas.height)
+    tiles = torch.arange(4, device=device)  # top left, top right, bottom left, bottom right
     mosaic = random(1) < mosaic_share
-    cut = torch.where(mosaic, ((0.3 + 0.4 * random(2)) * canvas).round(), canvas)[:, None]
-    far = torch.stack([tiles % 2, tiles // 2], dim=1).bool()
-    start, end = torch.where(far, cut, 0), torch.where(far, canvas, cut)  # (count, tile, xy)
+    cut = torch.where(mosaic, ((0.3 + 0.4 * random(2)) * canvas_size).round(), canvas_size)[:, None]
+    beyond_cut = torch.stack([tiles % 2, tiles // 2], dim=1).bool()
+    start = torch.where(beyond_cut, cut, 0)  # (count, tile, xy), as is `end`
+    end = torch.where(beyond_cut, canvas_size, cut)
     sources = (torch.arange(count, device=device)[:, None] + tiles) % count
 
     # A source's point p lands at p × scale + shift; a negative scale flips.
-    zoom = ((2 * random(4, 1) - 1) * math.log(ZOOM) * ("zoom" in kinds)).exp()
-    zoom = zoom * onto.scale * torch.where(mosaic, MOSAIC_SCALE, 1)[..., None]
+    max_log_zoom = math.log(ZOOM) if "zoom" in kinds else 0.0
+    zoom = ((2 * random(4, 1) - 1) * max_log_zoom).exp()
+    zoom = zoom * canvas.scale * torch.where(mosaic, MOSAIC_SCALE, 1)[..., None]
     extent = sizes[sources] * zoom
-    flipped = random(4, 2) < pair(0.5 * ("flip" in kinds), 0.5 * ("flip_vertical" in kinds))
+    flip_chance = pair(0.5 if "flip" in kinds else 0.0, 0.5 if "flip_vertical" in kinds else 0.0)
+    flipped = random(4, 2) < flip_chance
     corner = start + random(4, 2) * (end - start - extent)
-    scale, shift = torch.where(flipped, -zoom, zoom), torch.where(flipped, corner + extent, corner)
+    scale = torch.where(flipped, -zoom, zoom)
+    shift = torch.where(flipped, corner + extent, corner)
 
-    xs, ys = torch.arange(onto.width, device=device) + 0.5, torch.arange(onto.height, device=device) + 0.5
-    right, below = (xs >= cut[..., 0])[:, None, :], (ys >= cut[..., 1])[:, :, None]
+    xs = torch.arange(canvas.width, device=device) + 0.5
+    ys = torch.arange(canvas.height, device=device) + 0.5
+    right = (xs >= cut[..., 0])[:, None, :]
+    below = (ys >= cut[..., 1])[:, :, None]
 
     def by_pixel(values: Tensor) -> Tensor:
         """(count, tile, rows or 1, columns or 1) values, each over its own tile."""
-        return torch.where(
-            below, torch.where(right, values[:, 3], values[:, 2]), torch.where(right, values[:, 1], values[:, 0])
-        )
+        upper = torch.where(right, values[:, 1], values[:, 0])
+        lower = torch.where(right, values[:, 3], values[:, 2])
+        return torch.where(below, lower, upper)
 
     def source_points(points: Tensor, axis: int) -> Tensor:
         """Where each tile reads along an axis: inside its source, or far outside where there is none."""
-        read, size = ((points - shift[..., axis, None]) / scale[..., axis, None], sizes[sources][..., axis, None])
-        return torch.where((read >= 0) & (read <= size), torch.minimum(read.clamp(min=0.5), size - 0.5), -1e6)
+        read = (points - shift[..., axis, None]) / scale[..., axis, None]
+        size = sizes[sources][..., axis, None]
+        inside = (read >= 0) & (read <= size)
+        return torch.where(inside, torch.minimum(read.clamp(min=0.5), size - 0.5), -1e6)
 
     # The batch is sampled as one tall image, so that a canvas can read from any of its images.
     tall = images.sub_(PAD_VALUE).permute(0, 2, 3, 1).reshape(1, count * height, width, 3).permute(0, 3, 1, 2)
@@ -85,18 +105,24 @@ def _rearrange(
     grid = torch.stack([by_pixel(grid_x[:, :, None, :]), by_pixel(grid_y[:, :, :, None])], dim=-1)
     images = functional.grid_sample(tall.expand(count, -1, -1, -1), grid, align_corners=False).add_(PAD_VALUE)
 
-    frames = targets.frames[sources] * scale.repeat(1, 1, 2)[:, :, None] + shift.repeat(1, 1, 2)[:, :, None]
-    low, high = (torch.minimum(frames[..., :2], frames[..., 2:]), torch.maximum(frames[..., :2], frames[..., 2:]))
-    boxes = torch.cat([low, high], dim=-1).clamp(start.repeat(1, 1, 2)[:, :, None], end.repeat(1, 1, 2)[:, :, None])
-    shares = (boxes[..., 2:] - boxes[..., :2]) / (high - low).clamp(min=1e-6)
-    visible = shares[..., 0] * shares[..., 1]
-    moved = {
-        "boxes": boxes,
-        "frames": frames,
-        "rows": targets.rows[sources],
-        "valid": targets.valid[sources] & (visible >= LEAST_VISIBLE),
-    }
-    return images, Targets(objects=targets.objects, **{name: values.flatten(1, 2) for name, values in moved.items()})
+    def for_boxes(xy: Tensor) -> Tensor:
+        """(count, tile, xy) values as (count, tile, 1, xyxy)."""
+        return xy.repeat(1, 1, 2)[:, :, None]
+
+    frames = targets.frames[sources] * for_boxes(scale) + for_boxes(shift)  # (count, tile, objects, xyxy)
+    top_left = torch.minimum(frames[..., :2], frames[..., 2:])
+    bottom_right = torch.maximum(frames[..., :2], frames[..., 2:])
+    boxes = torch.cat([top_left, bottom_right], dim=-1).clamp(for_boxes(start), for_boxes(end))
+    visible_sides = (boxes[..., 2:] - boxes[..., :2]) / (bottom_right - top_left).clamp(min=1e-6)
+    visible_area = visible_sides[..., 0] * visible_sides[..., 1]
+    valid = targets.valid[sources] & (visible_area >= LEAST_VISIBLE)
+    return images, Targets(
+        boxes=boxes.flatten(1, 2),
+        valid=valid.flatten(1, 2),
+        frames=frames.flatten(1, 2),
+        rows=targets.rows[sources].flatten(1, 2),
+        objects=targets.objects,
+    )
 
 
 def _recolour(images: Tensor) -> Tensor:

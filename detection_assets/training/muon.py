@@ -10,8 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_NEWTON_SCHULZ_STEPS = 5
+
 
 class Muon(torch.optim.Optimizer):
+    """For convolutions' weights only: every parameter must have four dimensions, and every group an `lr`."""
+
     def __init__(self, groups: list[dict[str, Any]], weight_decay: float) -> None:
         super().__init__(groups, {"weight_decay": weight_decay, "momentum": 0.9})
 
@@ -38,18 +42,20 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalise(matrices: Tensor, size: Tensor | float = 1.0) -> Tensor:
-    """Push each matrix's singular values towards `size`, by five quintic Newton-Schulz steps.
+    """Push the singular values of (n, rows, columns) matrices towards `size`, by quintic Newton-Schulz steps.
 
     The steps are taken on the small Gram matrix and applied once, which halves the work but needs float32.
     """
     tall = matrices.shape[1] > matrices.shape[2]
     gram = matrices.mT @ matrices if tall else matrices @ matrices.mT
     energy = gram.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None] + 1e-24
-    gram, factors = gram / energy, []
-    for step in range(5):
+    gram = gram / energy
+    factors = []
+    for step in range(_NEWTON_SCHULZ_STEPS):
         factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
         factor.diagonal(dim1=1, dim2=2).add_(3.4445)
         factors.append(factor)
-        gram = factor @ gram @ factor if step < 4 else gram
+        if step < _NEWTON_SCHULZ_STEPS - 1:  # nothing reads the last Gram matrix
+            gram = factor @ gram @ factor
     whitening = reduce(torch.bmm, factors) * (size * energy.rsqrt())
     return matrices @ whitening if tall else whitening @ matrices

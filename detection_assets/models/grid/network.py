@@ -25,9 +25,12 @@ class Neck(nn.Module):
         self.up = nn.ModuleList(conv(channels, channels) for _ in inputs[1:])
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
+        """(batch, channels, height, width) maps in and out, finest first, each half the size of the one before."""
         levels = [lateral(feature) for lateral, feature in zip(self.lateral, features, strict=True)]
         for level in reversed(range(len(levels))):
-            merged = levels[level] + _doubled(levels[level + 1]) if level + 1 < len(levels) else levels[level]
+            merged = levels[level]
+            if level + 1 < len(levels):
+                merged = merged + _doubled(levels[level + 1])
             levels[level] = merged + self.down[level](merged)
         for level in range(1, len(levels)):
             merged = levels[level] + self.shrink[level - 1](levels[level - 1])
@@ -57,13 +60,15 @@ class Head(nn.Module):
         super().__init__()
         self.class_tower = Tower(channels, levels)
         self.box_tower = Tower(channels, levels)
-        self.logits, self.distances = nn.Linear(channels, classes), nn.Linear(channels, 4)
+        self.logits = nn.Linear(channels, classes)
+        self.distances = nn.Linear(channels, 4)
         nn.init.constant_(self.logits.bias, -math.log(99 * classes**0.5))  # few cells hold an object
         nn.init.normal_(self.distances.weight, std=0.01)
         nn.init.zeros_(self.distances.bias)
 
     def forward(self, levels: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Each cell's class logits, raw distances to the box's sides, and features."""
-        class_features, box_features = cells(self.class_tower(levels)), cells(self.box_tower(levels))
+        """Each cell's class logits, raw distances to the box's sides, and features, all (batch, cells, …)."""
+        class_features = cells(self.class_tower(levels))
+        box_features = cells(self.box_tower(levels))
         with torch.autocast(class_features.device.type, enabled=False):  # bfloat16 would move boxes by pixels
             return self.logits(class_features.float()), self.distances(box_features.float()), class_features

@@ -1,5 +1,7 @@
 """The paper's network, and a head for timm backbones. Both give (batch, S, S, C + 5B)."""
 
+import math
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -25,10 +27,15 @@ class Darknet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.layers, channels = nn.Sequential(), 3
+        self.layers = nn.Sequential()
+        channels = 3
         for layer in _DARKNET:
-            self.layers.append(conv(channels, layer[1], layer[0], layer[2], _leaky()) if layer else nn.MaxPool2d(2))
-            channels = layer[1] if layer else channels
+            if layer is None:
+                self.layers.append(nn.MaxPool2d(2))
+            else:
+                kernel, filters, stride = layer
+                self.layers.append(conv(channels, filters, kernel, stride, _leaky()))
+                channels = filters
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return [self.layers(images / 255)]
@@ -40,7 +47,7 @@ class DenseHead(nn.Module):
     def __init__(self, image_size: int, grid_size: int, depth: int) -> None:
         super().__init__()
         self.shape = (grid_size, grid_size, depth)
-        side = -(-image_size // 64)
+        side = math.ceil(image_size / 64)  # Darknet's stride
         self.hidden = nn.Sequential(
             nn.Flatten(), nn.Linear(1024 * side**2, 4096), nn.LayerNorm(4096), _leaky(), nn.Dropout(0.5)
         )

@@ -11,23 +11,31 @@ from detection_assets.models.base import Targets
 
 
 def encode(targets: Targets, side: int, grid_size: int, boxes_per_cell: int, classes: int) -> tuple[Tensor, Tensor]:
-    """The target tensor, and which (image, slot) objects are in it. Of those that share a cell, the largest is."""
-    boxes, slots = targets.boxes / side, targets.valid.shape[1]
-    centres, sizes = (boxes[..., :2] + boxes[..., 2:]) / 2 * grid_size, boxes[..., 2:] - boxes[..., :2]
+    """The (batch, S, S, C + 5B) target tensor, and (batch, objects) booleans for the objects that are in it.
+
+    `side` is the square input's, in pixels. Of the objects that share a cell, the largest is kept.
+    """
+    batch, max_objects = targets.valid.shape
+    gt_boxes = targets.boxes / side
+    device = gt_boxes.device
+    centres = (gt_boxes[..., :2] + gt_boxes[..., 2:]) / 2 * grid_size  # in cells
+    sizes = gt_boxes[..., 2:] - gt_boxes[..., :2]
     corners = centres.floor().clamp(0, grid_size - 1)
-    cells = (corners[..., 1] * grid_size + corners[..., 0]).long()
-    # One integer holds the area and the slot, so that a single maximum settles each cell without ties.
-    claims = (sizes[..., 0] * sizes[..., 1] * 2**24).long() * slots + torch.arange(slots, device=boxes.device)
+    cell_idxs = (corners[..., 1] * grid_size + corners[..., 0]).long()
+
+    # One integer holds the area and the object's index, so that a single maximum settles each cell without ties.
+    claims = (sizes[..., 0] * sizes[..., 1] * 2**24).long() * max_objects + torch.arange(max_objects, device=device)
     claims = torch.where(targets.valid, claims, -1)
-    winners = claims.new_full((len(boxes), grid_size**2), -1).scatter_reduce(1, cells, claims, "amax")
+    winners = claims.new_full((batch, grid_size**2), -1).scatter_reduce(1, cell_idxs, claims, "amax")
+    matched_idxs = winners.clamp(min=0) % max_objects
+    occupied = winners >= 0
+    encoded = targets.valid & (winners.gather(1, cell_idxs) == claims)
+
     box = torch.cat([torch.ones_like(sizes[..., :1]), centres - corners, sizes], dim=-1)
-    one_hot = targets.classes[..., None] == torch.arange(classes, device=boxes.device)
-    rows = torch.cat([one_hot, box.repeat(1, 1, boxes_per_cell)], dim=-1)
-    grid = (
-        rows.gather(1, (winners.clamp(min=0) % slots)[..., None].expand(-1, -1, rows.shape[2]))
-        * (winners >= 0)[..., None]
-    )
-    return grid.unflatten(1, (grid_size, grid_size)), targets.valid & (winners.gather(1, cells) == claims)
+    one_hot = targets.classes[..., None] == torch.arange(classes, device=device)
+    rows = torch.cat([one_hot, box.repeat(1, 1, boxes_per_cell)], dim=-1)  # (batch, objects, C + 5B)
+    grid = rows.gather(1, matched_idxs[..., None].expand(-1, -1, rows.shape[2])) * occupied[..., None]
+    return grid.unflatten(1, (grid_size, grid_size)), encoded
 
 
 def split(grid: Tensor, classes: int) -> tuple[Tensor, Tensor]:
