@@ -15,9 +15,9 @@ from pycocotools.cocoeval import COCOeval
 
 from benchmarks.common import materialise, measured, prepare, project, real_data
 from detection_assets.formats.base import numeric_ids
-from detection_assets.formats.catalogue import write_dataset
+from detection_assets.formats.registry import write_dataset
 from detection_assets.formats.results import coco_results
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.pipeline.model import ModelPipeline
 
 # Input size, what is scored, and the peer's backbone: from scratch it learns next to nothing on aquarium.
 DATASETS = {"bccd": (320, "box", "own"), "aquarium": (416, "box", "resnet18"), "nuclei": (256, "mask", "own")}
@@ -54,7 +54,8 @@ def ours(folder, name, model):
     size, shape, _ = DATASETS[name]
     data = stages(folder, name, {"image_size": size} | model)
     seconds, _, _ = measured(*materialise("*d/m/model"))
-    found = ModelStages(data, "m").predictions().table("predictions").query("split == 'test'")
+    predictions = ModelPipeline(data, "m").predictions()
+    found = predictions.table().query("split == 'test'")
     dataset, labels = export(data, folder)
     ids = {Path(image["file_name"]).stem: image["id"] for image in json.loads(labels.read_text())["images"]}
     images = dataset.split("test").images
@@ -65,7 +66,7 @@ def ours(folder, name, model):
             coco_results(found, sizes, numeric_ids(dataset.class_ids, 1), {}), found.image_id, strict=True
         )
     ]
-    return f"{seconds:.0f} s, {coco_ap(labels, results, shape)}, {data.current('m/model').facts['epochs']} epochs"
+    return f"{seconds:.0f} s, {coco_ap(labels, results, shape)}, {predictions.model.provenance.training.epochs} epochs"
 
 
 def peer(folder, name, python, seconds, seed):

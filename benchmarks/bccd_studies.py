@@ -10,16 +10,16 @@ import numpy as np
 from benchmarks.common import prepare, project, real_data
 from detection_assets.evaluation import analysis
 from detection_assets.evaluation.scoring import Scoring
-from detection_assets.formats.catalogue import write_dataset
+from detection_assets.formats.registry import write_dataset
 from detection_assets.geometry.boxes import XYXY, box_iou
 from detection_assets.pipeline.champion import promote_best
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.pipeline.model import ModelPipeline
 
 
 def trained(folder, dataset, name, model):
     write_dataset(dataset, folder / name, "voc")
-    stages = ModelStages(prepare(project(folder, path=name, models={"m": model})), "m")
-    stages.model(say=lambda line: None), stages.predictions(), stages.metrics()
+    stages = ModelPipeline(prepare(project(folder, path=name, models={"m": model})), "m")
+    stages.model()
     return stages
 
 
@@ -32,8 +32,11 @@ def suspects(folder, bccd, model):
         random.choice([name for name in bccd.classes if name != own]) for own in spoilt.class_name[::2]
     ]
     stages = trained(folder, replace(bccd, instances=instances.drop(removed)), "spoilt", model)
-    thresholds, ranked = stages.current("metrics").facts["score_thresholds"], []
-    for eval_set in stages.eval_sets(stages.current("predictions")).values():
+    evaluation = stages.metrics()
+    thresholds = evaluation.artifact.facts.score_thresholds
+    ranked = []
+    for subset in (evaluation.val, evaluation.test):
+        eval_set = evaluation.predictions.eval_set(subset.load())
         for row in analysis.suspects(Scoring(eval_set, thresholds)).itertuples():
             own = spoilt.loc[spoilt.image_id == row.image_id, XYXY].to_numpy()
             ranked.append(
@@ -51,12 +54,10 @@ def warm_start(folder, bccd, model):
     """The champion trains on five sixths of train; then the rest arrives."""
     late = bccd.split("train").images.image_id[::6]
     stages = trained(folder, bccd.of_images(bccd.images[~bccd.images.image_id.isin(late)]), "before", model)
-    stages.export(), promote_best(stages.data)
+    stages.export(), promote_best(stages.dataset)
     stages = trained(folder, bccd, "after", model)
-    warm, cold = (
-        stages.current("model").table("epochs"),
-        stages.model(force=True, say=lambda line: None).table("epochs"),
-    )
+    warm = stages.current_model().artifact.table("epochs")
+    cold = stages.model(force=True).artifact.table("epochs")
     print(
         f"cold: val AP {cold.val_ap.max():.3f} in {cold.seconds.sum():.0f} s; warm by epoch: "
         f"{warm.val_ap.round(3).tolist()}"

@@ -7,9 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.settings.project import load_project
-from detection_assets.store.artifacts import Store
+from detection_assets.pipeline.dataset import DatasetPipeline
 
 SCRIPTS = Path(sys.executable).parent
 
@@ -21,19 +19,18 @@ def real_data():
 
 
 def project(folder, **dataset):
-    """Write a project of one dataset, `d`, point Dagster and the CLI at it, and return its stages."""
+    """Write a project of one dataset, `d`, point Dagster and the CLI at it, and return its pipeline."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "detection.yaml").write_text(json.dumps({"output": "store", "datasets": {"d": dataset}}, default=str))
     (folder / "dagster.yaml").write_text("telemetry: {enabled: false}\n")
     os.environ |= {"DETECTION_PROJECT": str(folder / "detection.yaml"), "DAGSTER_HOME": str(folder)}
-    loaded = load_project()
-    return DatasetStages(Store(loaded.output), "d", loaded.datasets["d"])
+    return DatasetPipeline.open("d")
 
 
 def prepare(data):
-    for stage in (data.files, data.annotations, data.masks, data.splits, data.audit):
-        stage()
+    data.files()
+    data.audit()
     return data
 
 

@@ -14,13 +14,12 @@ import torch
 
 from benchmarks.common import measured, prepare, project, timed
 from detection_assets.evaluation.scoring import look_up
-from detection_assets.formats.catalogue import write_dataset
+from detection_assets.formats.registry import write_dataset
 from detection_assets.inference.devices import choose_hardware, keep_freed_memory
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import load_detector, place
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release.parity import compare_engines
-from detection_assets.settings.card import ModelCard
 from detection_assets.training.augment import augment
 from detection_assets.training.feed import Feed
 from detection_assets.training.schedule import schedule_at
@@ -29,13 +28,16 @@ from detection_assets.training.train_set import TrainSet
 
 def bare_rate(stages, model):
     """Images a second of the model's forward and backward pass, with its loss, on one fixed batch of the loop's."""
-    card, data = ModelCard.read(model.folder), stages.data
-    hardware, size = choose_hardware(card.settings.device, card.settings.precision), model.facts["batch_size"]
-    images = data.dataset().split("train").images
-    train_set = TrainSet(card, stages.parent(model, "targets").folder, images, data.cache("shards"))
-    batch = Feed(train_set, size, hardware.device, fixed_shapes=False)[0]
-    canvas = schedule_at(train_set, 1, 0, 0, starts_small=False).canvas
-    pixels, targets = augment(batch, card.settings.augment, torch.zeros((), device=hardware.device), canvas)
+    card = model.card
+    data = stages.dataset
+    settings = stages.settings
+    hardware = choose_hardware(settings.device, settings.precision)
+    size = model.provenance.training.batch_size
+    targets = stages.targets()
+    train_set = TrainSet(card, targets.artifact.folder, targets.train.images(), data.cache.memos / "shards")
+    batch = Feed(train_set, size, hardware.device, seed=0, fixed_shapes=False)[0]
+    canvas = schedule_at(train_set, 1, 0, 0, zooms="zoom" in settings.augment, resizing=False).canvas
+    pixels, targets = augment(batch, settings.augment, torch.zeros((), device=hardware.device), canvas)
     detector = place(load_detector(card, model.folder / "weights.safetensors"), hardware.device).train()
     keep_freed_memory()
     steps = 100 if hardware.device.type == "cuda" else 15
@@ -44,7 +46,7 @@ def bare_rate(stages, model):
             started = time.perf_counter()
         detector.zero_grad()
         with hardware.autocast():
-            loss = detector.loss(pixels, targets)
+            loss = sum(detector.losses(pixels, targets).values())
         loss.backward()
         if step in (2, 2 + steps):
             loss.item()
@@ -61,12 +63,10 @@ def peer_rate(data, python, size, seconds=40):
 
 
 def run(stages):
-    model = stages.model(say=lambda line: None)
-    stages.predictions()
-    metrics = stages.metrics().table("metrics")
-    print(
-        f"{stages.name} on {model.facts['hardware']}: {model.facts['epochs']} epochs in {model.facts['seconds']:.0f} s"
-    )
+    model = stages.model()
+    metrics = stages.metrics().table()
+    training = model.provenance.training
+    print(f"{stages.name} on {training.hardware}: {training.epochs} epochs in {training.seconds:.0f} s")
     for split, own in metrics.groupby("split"):
         figures = {
             f"{name}{50 if iou else ''}": look_up(own, name, iou=iou)
@@ -74,11 +74,14 @@ def run(stages):
             for iou in (None, 0.5)
         }
         print(f"  {split}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None))
-    print(f"  recall ceiling {model.facts['recall_ceiling']:.3f}")
-    loop, bare = model.table("epochs").images_per_second.iloc[-1], bare_rate(stages, model)  # both at full size
+    print(f"  recall ceiling {model.provenance.recall_ceiling:.3f}")
+    loop, bare = (
+        model.artifact.table("epochs").images_per_second.iloc[-1],
+        bare_rate(stages, model),
+    )  # both at full size
     print(f"  training: {loop:.1f} images/s, {loop / bare:.0%} of the bare model's {bare:.1f}", flush=True)
     if torch.cuda.is_available():
-        val, found = stages.data.dataset().split("val"), {}
+        val, found = stages.dataset.dataset().split("val"), {}
         for device in ("cpu", "cuda"):
             predictor = Predictor(model.folder, device=device)
             predictor.predict_listed(val.images, min_score=0.05) if device == "cuda" else None  # warms cuDNN up
@@ -100,7 +103,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         data = prepare(project(Path(folder), **options.data, models=options.models))
         for name in options.models:
-            run(ModelStages(data, name))
+            run(ModelPipeline(data, name))
         if options.peer_python:
-            size = data.current(f"{next(iter(options.models))}/targets").facts["image_size"]
+            size = ModelPipeline(data, next(iter(options.models))).current_model().card.image_size
             print(f"YOLO26n at {size} px: {peer_rate(data, options.peer_python, size):.1f} images/s")

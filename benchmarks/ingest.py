@@ -15,9 +15,9 @@ from benchmarks.common import materialise, measured, project
 # Each prints the seconds that loading takes, after its imports.
 OURS = """
 import sys, time
-from detection_assets.formats.loading import DatasetSettings, load_dataset
+from detection_assets.formats.loading import ReadingSettings, load_dataset
 started = time.perf_counter()
-dataset, _ = load_dataset(DatasetSettings(path=sys.argv[1], format=sys.argv[2]), for_scoring={labels_only})
+dataset, _ = load_dataset(ReadingSettings(path=sys.argv[1], format=sys.argv[2]), for_scoring={labels_only})
 print(time.perf_counter() - started, len(dataset.instances))
 """
 SUPERVISION = """
@@ -115,7 +115,7 @@ def imaterialist(folder, _):
     sizes = (
         f"{(folder / 'data/train.csv').stat().st_size / 1e9:.2f} GB of CSV, {45e3 * len(photo) / 1e9:.1f} GB of JPEG"
     )
-    print(f"{data.current('masks').facts['with_masks']:,} masks ({sizes}): {seconds:.1f} s, {megabytes:.0f} MB")
+    print(f"{data.masks().facts.with_masks:,} masks ({sizes}): {seconds:.1f} s, {megabytes:.0f} MB")
 
 
 def growth(folder, _):
@@ -125,7 +125,7 @@ def growth(folder, _):
         seconds, megabytes, _ = measured(*materialise("*d/audit"))
         print(
             f"{count:,} images to the audit: {seconds:.1f} s, {megabytes:.0f} MB, "
-            f"{data.current('splits').facts['images_decoded']:,} decoded",
+            f"{data.copies(data.masks()).facts.images_decoded:,} decoded",
             flush=True,
         )
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 from benchmarks.common import materialise, measured, project
 from detection_assets.geometry import rle
+from detection_assets.pipeline.model import ModelPipeline
 
 
 def write_photos(folder, count=24):
@@ -30,9 +31,10 @@ if __name__ == "__main__":
         for kind in ("grid", "mask_rcnn"):
             data = project(folder, path="data", models={kind: {"kind": kind, "epochs": 2}})
             seconds, megabytes, _ = measured(*materialise(f"*d/{kind}/report"))
-            facts = data.current(f"{kind}/targets").facts | data.current(f"{kind}/predictions").facts
+            predictions = ModelPipeline(data, kind).predictions()
             print(
-                f"{kind} at {facts['image_size']} px, {facts['detections']} masks predicted: "
+                f"{kind} at {predictions.model.card.image_size} px, "
+                f"{predictions.artifact.facts.detections} masks predicted: "
                 f"{megabytes:.0f} MB, {seconds:.0f} s",
                 flush=True,
             )

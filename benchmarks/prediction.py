@@ -29,18 +29,15 @@ def report(name, predict, predict_folder, photos):
 
 def ours(folder, photos):
     from detection_assets.inference.predictor import Predictor
-    from detection_assets.pipeline.data import DatasetStages
-    from detection_assets.pipeline.model import ModelStages
-    from detection_assets.settings.project import load_project
-    from detection_assets.store.artifacts import Store
+    from detection_assets.pipeline.dataset import DatasetPipeline
+    from detection_assets.pipeline.model import ModelPipeline
+    from detection_assets.project import load_project
 
-    project = load_project(folder / "detection.yaml")
-    stages = ModelStages(DatasetStages(Store(project.output), "d", project.datasets["d"]), "m")
-    stages.metrics()
+    stages = ModelPipeline(DatasetPipeline.open("d", load_project(folder / "detection.yaml")), "m")
     for engine in ("torch", "onnx"):
         predict = partial(Predictor(stages.export().folder, engine=engine, device="cpu").predict, min_score=MIN_SCORE)
         report(f"ours, {engine}", predict, predict, photos)
-    return stages.current("targets").facts["image_size"]
+    return stages.current_model().card.image_size
 
 
 def peer(folder, photos, size):

@@ -38,5 +38,5 @@ if __name__ == "__main__":
                 seconds, resident, _ = measured(*materialise(selection))
                 print(f"{count:,} images, {stage}: {seconds:.1f} s, {resident:.0f} MB resident")
             sizes = {name: megabytes(data.store.root / name) for name in ("artifacts", "cache/d/shards")}
-            print(f"  on disk: {sizes} MB, for {data.current('m/targets').facts['images']:,} training images")
+            print(f"  on disk: {sizes} MB, for {data.splits().splits.facts.train:,} training images")
             print(f"  training: {private_peak(materialise('d/m/model')):.0f} MB private", flush=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.common import materialise, measured, project, real_data
 from detection_assets.evaluation.bootstrap import compare
 from detection_assets.evaluation.matching import match
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.pipeline.model import ModelPipeline
 
 DEFAULT = {"minutes": 0.6}
 SPACE = {"learning_rate": {"min": 0.002, "max": 0.02, "log": True}, "image_size": [256, 320, 416], "batch_size": [4, 8]}
@@ -28,15 +28,17 @@ def run(folder):
     matches = {}
     for name, (_, rival) in MODELS.items():
         seconds, _, _ = measured(*materialise(f"*d/{name}/metrics"))
-        stages = ModelStages(data, name)
-        predictions, facts = stages.current("predictions"), stages.current("model").facts
-        matches[name] = match(stages.eval_sets(predictions)["test"])
+        stages = ModelPipeline(data, name)
+        evaluation = stages.metrics()
+        model = evaluation.model
+        matches[name] = match(evaluation.predictions.eval_set(evaluation.test.load()))
         gap = compare(matches[name], matches[rival or name])
         against = f", {gap.difference:+.3f} ({gap.low:+.3f} to {gap.high:+.3f}) against {rival}" if rival else ""
-        chosen = facts.get("weights") or (facts.get("search") or {}).get("winner") or ""
+        chosen = model.provenance.search.winner if model.provenance.search else getattr(model.card, "weights", "")
         print(
-            f"{name}: AP {gap.first:.3f}{against}; a run of {seconds:.0f} s, training {facts['seconds']:.0f} s; "
-            f"{predictions.facts['latency_ms']:.0f} ms an image {chosen}",
+            f"{name}: AP {gap.first:.3f}{against}; "
+            f"a run of {seconds:.0f} s, training {model.provenance.seconds:.0f} s; "
+            f"{evaluation.predictions.artifact.facts.latency_ms:.0f} ms an image {chosen}",
             flush=True,
         )
 

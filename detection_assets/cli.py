@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from detection_assets.errors import UserError, require_extra
+from detection_assets.logs import console_logger, forwarding
 
 app = typer.Typer(
     help="Labelled images in; detectors, mAP and reports out.",
@@ -19,14 +20,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Format = StrEnum("Format", ["rle_csv", "voc", "yolo", "coco", "png_masks"])
-Written = StrEnum("Written", ["rle_csv", "voc", "yolo", "coco"])
 Queue = StrEnum("Queue", ["dagster", "gpu"])
 ScoreColumn = StrEnum("ScoreColumn", ["first", "last"])
 
 Dataset = Annotated[str, Argument(help="A dataset's name in the project file.")]
 Images = Annotated[Path | None, Option(help="The photos' folder, if they lie apart from the labels.")]
-LabelFormat = Annotated[Format | None, Option("--format", help="Which labels to read, where there are several.")]
+LabelFormat = Annotated[
+    str | None, Option("--format", help="Where there are several: rle_csv, voc, yolo, coco, png_masks or a plug-in's.")
+]
 Json = Annotated[bool, Option("--json", help="Print a JSON array of rows.")]
 
 
@@ -55,7 +56,7 @@ def add(
 def convert(
     source: Annotated[str, Argument(help="A dataset's folder or label file, or its name in the project.")],
     output: Annotated[Path, Argument(help="A new folder.")],
-    to: Annotated[Written, Option(help="The format to write.")],
+    to: Annotated[str, Option(help="The format to write: rle_csv, voc, yolo, coco or a plug-in's.")],
     images: Images = None,
     label_format: LabelFormat = None,
 ) -> None:
@@ -153,7 +154,7 @@ def worker(
     """Run steps for a project whose `executor` is celery, until stopped."""
     require_extra("celery", "dagster_celery", "redis")
     from detection_assets.orchestration.workers import work
-    from detection_assets.settings.project import load_project
+    from detection_assets.project import load_project
 
     work(load_project().executor, queue or list(Queue))
 
@@ -163,7 +164,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name must not crash a terminal that lacks its letters
     try:
-        app()
+        with forwarding(console_logger()):
+            app()
     except UserError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:

@@ -1,6 +1,6 @@
 """Dagster's entry point: `dagster asset materialize -m detection_assets.definitions --select '*'`."""
 
 from detection_assets.orchestration.project_defs import build_defs
-from detection_assets.settings.project import load_project
+from detection_assets.project import load_project
 
 defs = build_defs(load_project())

@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import signal
 import socket
@@ -111,3 +112,46 @@ def trained(tmp_path_factory, shapes):
     data = support.write_project(folder, path=str(shapes), rename_classes=renames, models=models)
     support.run_all(data)
     return data
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """The jobs that have been trained in this process, from now on."""
+    from detection_assets.training import recipe
+
+    jobs = []
+    fit = recipe.fit
+    monkeypatch.setattr(recipe, "fit", lambda job, *rest: jobs.append(job) or fit(job, *rest))
+    return jobs
+
+
+@pytest.fixture(scope="session")
+def plugin_site(tmp_path_factory):
+    """A folder into which pip has installed the manual's example package."""
+    package = tmp_path_factory.mktemp("plugins")
+    for name, text in support.manual_files("development.md").items():
+        if name != "detection.yaml":
+            support.write(package / "source" / name, text)
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", package / "site"]
+    subprocess.run([support.SCRIPTS / "pip", "install", *options, package / "source"], check=True)
+    return package / "site"
+
+
+@pytest.fixture
+def plugins(plugin_site, monkeypatch):
+    """The manual's example package is installed, for the processes that the test starts."""
+    monkeypatch.setenv("PYTHONPATH", str(plugin_site), prepend=os.pathsep)
+
+
+@pytest.fixture
+def world(tmp_path):
+    """A small project with stand-ins for training, which has been run once."""
+    from detection_assets_tests.sequences import stand_ins
+    from detection_assets_tests.sequences.episodes import run
+    from detection_assets_tests.sequences.world import World
+
+    machine = stand_ins.Machine()
+    with stand_ins.standing_in(machine):
+        made = World(tmp_path, random.Random(0), machine)
+        run(made)
+        yield made

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -20,10 +21,12 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.formats.loading import load_dataset
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.pipeline.champion import promote_best
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.pipeline.model import ModelStages
-from detection_assets.settings.project import DatasetSettings, load_project
-from detection_assets.store.artifacts import Store
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.project import load_project
+from detection_assets.release.model import TrainedModel
+from detection_assets.settings.datasets import ReadingSettings
+from detection_assets.store.stage import Facts
 
 # Learns almost nothing, in almost no time.
 TINY = {"backbone": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 1}
@@ -60,7 +63,7 @@ def voc_image(folder, name, objects=None, size=(40, 20), declared=None, seed=Non
 
 
 def read(path, **settings):
-    return load_dataset(DatasetSettings(path=path, **settings))
+    return load_dataset(ReadingSettings(path=path, **settings))
 
 
 def boxes(dataset):
@@ -95,23 +98,29 @@ def detected(rows, **columns):
 
 
 def write_project(folder, project=None, **dataset):
-    """A project of one dataset, `d`, whose stages are returned."""
+    """A project of one dataset, `d`, whose pipeline is returned."""
     path = write(
         folder / "detection.yaml", json.dumps({"output": "store", "datasets": {"d": dataset}, **(project or {})})
     )
-    loaded = load_project(path)
-    return DatasetStages(Store(loaded.output), "d", loaded.datasets["d"])
+    return DatasetPipeline.open("d", load_project(path))
 
 
 def run_data(data):
-    return {name: getattr(data, name)() for name in ("files", "annotations", "masks", "splits", "audit")}
+    """The artifacts from the files to the audit."""
+    return {
+        "files": data.files(),
+        "annotations": data.annotations(),
+        "masks": data.masks(),
+        "splits": data.splits().splits,
+        "audit": data.audit(),
+    }
 
 
 def stages_for(folder, path, **settings):
     """The stages of a tiny model, `m`, on data that has been audited."""
     data = write_project(folder, path=str(path), models={"m": TINY | settings})
     run_data(data)
-    return ModelStages(data, "m")
+    return ModelPipeline(data, "m")
 
 
 class Killed(BaseException):
@@ -126,25 +135,42 @@ def wait_for(condition, seconds=400):
     return result
 
 
+def manual_files(page):
+    """The examples on a page of the manual whose first line names a file."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return dict(re.findall(r"```\w+\n# (\S+\.\w+)\n(.*?)```", text, re.DOTALL))
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 def run_model(data, name="grid"):
-    stages = ModelStages(data, name)
-    return {
-        stage: getattr(stages, stage)()
-        for stage in ("targets", "model", "predictions", "metrics")[name not in data.settings.networks :]
-    }
+    """The artifacts from a model's targets to its metrics."""
+    stages = ModelPipeline(data, name)
+    made = {"targets": stages.targets().artifact} if name in data.settings.networks else {}
+    made["model"] = stages.model().artifact
+    made["predictions"] = stages.predictions().artifact
+    made["metrics"] = stages.metrics().artifact
+    return made
 
 
 def run_all(data):
     run_data(data)
     for name in data.settings.models:
         run_model(data, name)
-        ModelStages(data, name).export()
+        ModelPipeline(data, name).export()
     return promote_best(data)
+
+
+def current(data, name):
+    """An artifact as it stands, without taking any step."""
+    return data.cache.current(name, Facts)
+
+
+def current_model(data, name):
+    return TrainedModel.of(current(data, f"{name}/model"))
 
 
 def command(*arguments, project=None):

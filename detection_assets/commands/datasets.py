@@ -3,25 +3,30 @@
 import os
 import re
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from detection_assets.commands.output import print_table, write_csv
-from detection_assets.commands.project import MATERIALISE, stages_of
+from detection_assets.commands.project import MATERIALISE
+from detection_assets.datasets.dataset import Dataset, LabelIds
 from detection_assets.errors import UserError
-from detection_assets.formats.catalogue import write_dataset
 from detection_assets.formats.loading import load_dataset
-from detection_assets.pipeline.data import DatasetStages
+from detection_assets.formats.registry import write_dataset, writer
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.project import DatasetSettings, Name, append_dataset, load_project, project_path
 from detection_assets.reports.profile_report import problem_summary
 from detection_assets.settings.base import parse
-from detection_assets.settings.project import DatasetSettings, Name, append_dataset, load_project, project_path
-from detection_assets.store.artifacts import Store
+from detection_assets.settings.datasets import ReadingSettings
+from detection_assets.stages.ingest import MaskFacts
+from detection_assets.store.stage import Artifact, Facts
+from detection_assets.store.tables import SPLITS
 
 
 def add(path: Path, name: str | None, images: Path | None, label_format: str | None) -> None:
-    project, home = load_project(), project_path().parent.resolve()
+    project = load_project()
+    home = project.file.parent.resolve()
     name = parse(Name, name or _name_for(path), "The name")
     if name in project.datasets:
         raise UserError(f"The project already has a dataset named {name}. Choose another with `--name`.")
@@ -31,35 +36,37 @@ def add(path: Path, name: str | None, images: Path | None, label_format: str | N
         relative = Path(os.path.relpath(place.resolve(), home))
         return (place.resolve() if relative.parts.count("..") > 2 else relative).as_posix()
 
-    given = {"path": written(path), "images": images and written(images), "format": label_format and str(label_format)}
-    entry: dict[str, Any] = {key: value for key, value in given.items() if value}
-    data = DatasetStages(Store(project.output), name, parse(DatasetSettings, entry, "The dataset", home))
-    data.files()
-    annotations, masks = data.annotations().facts, data.masks()
-    facts, counts = masks.facts, masks.table("instances", ["class_name"]).class_name.value_counts()
-    print(
-        f"{annotations['format']}: {facts['images']:,} usable images, "
-        f"{facts['objects']:,} objects, {facts['with_masks']:,} with masks"
-    )
-    splits = masks.table("images", ["split"]).split.value_counts()
-    print(
-        "Splits: "
-        + (
-            ", ".join(f"{split} {count:,}" for split, count in splits.items())
-            or "none given, so they will be made 70/15/15"
-        )
-    )
-    print(f"{len(counts)} classes, {len(facts['attribute_ids'])} attributes\n")
-    print_table(["class", "objects"], counts[:30].items())
-    _print_problems(masks.table("problems"))
-    if not facts["objects"]:
+    given = {"path": written(path), "images": images and written(images), "format": label_format}
+    entry = {key: value for key, value in given.items() if value}
+    settings = parse(DatasetSettings, entry, "The dataset", home)
+    dataset = DatasetPipeline.open(name, project.with_dataset(name, settings))
+    with dataset.state.locked("run"):
+        files = dataset.files()
+        annotations = dataset.annotations()
+        masks = dataset.masks()
+    _print_contents(files.facts.format, masks)
+    if not masks.facts.objects:
         raise UserError("No object is usable, so the dataset was not added.")
-    if facts["dialect"].get("rle_order") == "row":
+    if masks.facts.dialect.rle_order == "row":
         entry["rle_order"] = "row"
-    for folder, count in list(annotations["unlabelled"].items())[:5]:
+    for folder, count in list(annotations.facts.unlabelled.items())[:5]:
         print(f"\n{count:,} images have no labels. For predictions on them, add `unlabelled: {written(Path(folder))}`.")
-    append_dataset(project_path(), name, entry)
-    print(f"\nAdded {name} to {project_path()}. Train it:\n  {MATERIALISE} '*{name}/grid/report'")
+    append_dataset(project.file, name, entry)
+    print(
+        f"\nAdded {name} to {project.file}. Train it:\n  {MATERIALISE} '*{name}/{next(iter(settings.models))}/report'"
+    )
+
+
+def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:
+    facts = masks.facts
+    class_counts = masks.table("instances", ["class_name"]).class_name.value_counts()
+    split_counts = masks.table("images", ["split"]).split.value_counts()
+    splits = ", ".join(f"{split} {count:,}" for split, count in split_counts.items())
+    print(f"{label_format}: {facts.images:,} usable images, {facts.objects:,} objects, {facts.with_masks:,} with masks")
+    print(f"Splits: {splits or 'none given, so they will be made 70/15/15'}")
+    print(f"{len(class_counts)} classes, {len(facts.attribute_ids)} attributes\n")
+    print_table(["class", "objects"], class_counts[:30].items())
+    _print_problems(masks.table("problems"))
 
 
 def _name_for(path: Path) -> str:
@@ -79,21 +86,34 @@ def _print_problems(problems: pd.DataFrame) -> None:
 
 
 def convert(source: str, output: Path, to: str, images: Path | None, label_format: str | None) -> None:
+    writer(to)  # a mistyped format is refused before anything is read
     if Path(source).exists() or not project_path().exists() or source not in load_project().datasets:
-        entry = {"path": source, "images": images, "format": label_format and str(label_format)}
-        dataset, problems = load_dataset(parse(DatasetSettings, entry, "The dataset"))
+        entry = {"path": source, "images": images, "format": label_format}
+        dataset, problems = load_dataset(parse(ReadingSettings, entry, "The dataset"))
     else:
-        data = stages_of(source)
-        data.files(), data.annotations(), data.masks()
-        problems = data.splits().table("problems")
-        dataset = data.dataset()
-        dataset = dataset.of_images(dataset.images.dropna(subset="split"))
+        dataset, problems = _from_project(DatasetPipeline.open(source))
     _print_problems(problems)
     notes = write_dataset(dataset, output.absolute(), to)
     print(*notes, f"Wrote {len(dataset.images):,} images and {len(dataset.instances):,} objects to {output}", sep="\n")
 
 
+def _from_project(pipeline: DatasetPipeline) -> tuple[Dataset, pd.DataFrame]:
+    """Today's files, with the splits and the ids that the pipeline gives them; and their problems."""
+    with pipeline.state.locked("run"):
+        pipeline.files()
+        dataset = pipeline.dataset().split(*SPLITS)
+        problems = pipeline.splits().splits.table("problems")
+        ids = pipeline.class_ids(dataset.class_ids, dataset.attribute_ids)
+    return replace(dataset, class_ids=_by_id(ids.classes), attribute_ids=_by_id(ids.attributes)), problems
+
+
+def _by_id(ids: dict[str, int]) -> LabelIds:
+    return {name: ids[name] for name in sorted(ids, key=ids.__getitem__)}
+
+
 def export_splits(name: str, output: Path) -> None:
-    images = stages_of(name).current("splits").table("images", ["image_id", "split", "content_hash"]).dropna()
+    dataset = DatasetPipeline.open(name)
+    dataset.find_former_self()
+    images = dataset.cache.current("splits", Facts).table("images", ["image_id", "split", "content_hash"]).dropna()
     write_csv(images.sort_values("image_id"), output)
     print(f"Wrote {len(images):,} images' splits to {output}. Name it under `splits:` in the project file.")

@@ -4,16 +4,11 @@ import json
 import shlex
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from detection_assets.commands.output import print_json, print_table
 from detection_assets.errors import UserError
-from detection_assets.settings.project import create_project, load_project
-from detection_assets.store.artifacts import Store
+from detection_assets.project import create_project, load_project
 from detection_assets.store.atomic import write_text
-
-if TYPE_CHECKING:
-    from detection_assets.pipeline.data import DatasetStages
 
 MATERIALISE = "dagster asset materialize -m detection_assets.definitions --select"
 
@@ -31,11 +26,10 @@ def init(folder: Path) -> None:
 def sql(query: str, as_json: bool) -> None:
     import duckdb
 
-    from detection_assets.store.views import connect
+    from detection_assets.pipeline.views import connect
 
-    project = load_project()
     try:
-        result = connect(Store(project.output), project.model_names).execute(query)
+        result = connect(load_project()).execute(query)
         columns = [column[0] for column in result.description or ()]
         rows = [[float(value) if isinstance(value, Decimal) else value for value in row] for row in result.fetchall()]
     except duckdb.Error as error:
@@ -46,27 +40,17 @@ def sql(query: str, as_json: bool) -> None:
         print_table(columns, rows)
 
 
-def stages_of(name: str) -> "DatasetStages":
-    from detection_assets.pipeline.data import DatasetStages
-
-    project = load_project()
-    if name not in project.datasets:
-        raise UserError(f"The project has no dataset {name!r}; it has {', '.join(project.datasets) or 'none'}.")
-    return DatasetStages(Store(project.output), name, project.datasets[name])
-
-
 def baseline(name: str) -> None:
-    from detection_assets.evaluation.gate import Baseline, read_baselines
+    from detection_assets.evaluation.gate import read_baselines
+    from detection_assets.pipeline.baseline import measure_baselines
+    from detection_assets.pipeline.dataset import DatasetPipeline
 
-    data = stages_of(name)
-    gate = data.settings.gate
-    if not gate.baseline:
+    dataset = DatasetPipeline.open(name)
+    path = dataset.settings.gate.baseline
+    if not path:
         raise UserError(f"Name the file first: add `gate: {{baseline: baseline.json}}` to {name} in the project file.")
-    entries = read_baselines(gate.baseline) if gate.baseline.exists() else {}
-    for model in gate.models or data.settings.models:
-        metrics = data.current(f"{model}/metrics")
-        entries[f"{name}/{model}"] = Baseline.of(metrics.table("metrics"), metrics.facts["val_split"])
-    write_text(
-        gate.baseline, json.dumps({key: entry.model_dump() for key, entry in sorted(entries.items())}, indent=2) + "\n"
-    )
-    print(f"Wrote {gate.baseline}. Commit it, with the dataset's `splits:` file if the pipeline makes its splits.")
+    entries = read_baselines(path) if path.exists() else {}
+    entries |= measure_baselines(dataset)
+    values = {key: entry.model_dump(exclude_none=True) for key, entry in sorted(entries.items())}
+    write_text(path, json.dumps(values, indent=2) + "\n")
+    print(f"Wrote {path}. Commit it, with the dataset's `splits:` file if the pipeline makes its splits.")

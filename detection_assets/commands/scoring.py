@@ -20,7 +20,7 @@ from detection_assets.formats.loading import load_dataset
 from detection_assets.formats.results import read_predictions
 from detection_assets.geometry.boxes import COCO_IOUS
 from detection_assets.settings.base import parse
-from detection_assets.settings.project import DatasetSettings
+from detection_assets.settings.datasets import ReadingSettings
 from detection_assets.store.atomic import write_text
 
 
@@ -36,11 +36,11 @@ class Reading:
     split: str | None
 
     def labels(self, path: Path, *, masks: bool) -> Dataset:
-        entry = {"path": path, "images": self.images, "format": self.label_format and str(self.label_format)}
-        dataset, problems = load_dataset(parse(DatasetSettings, entry, "The labels"), for_scoring=True, masks=masks)
+        entry = {"path": path, "images": self.images, "format": self.label_format}
+        dataset, problems = load_dataset(parse(ReadingSettings, entry, "The labels"), for_scoring=True, masks=masks)
         dropped = problems[(problems.action == "dropped") & (problems.kind != "unlabelled_image")]
         example = f" {dropped.file.iloc[0]}: {dropped.message.iloc[0]}." if len(dropped) else ""
-        if (dataset.instances.is_crowd | dataset.instances.is_difficult).all():
+        if not dataset.has_scored_objects:
             raise UserError(
                 f"{path} holds no usable object.{example} If the labels give no image sizes, pass `--images`."
             )
@@ -54,19 +54,17 @@ class Reading:
         return dataset
 
     def eval_set(self, dataset: Dataset, path: Path) -> EvalSet:
-        found = read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
+        detections = read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
         images = dataset.images
-        given, predicted = (
-            set(images.split.dropna()),
-            set(images.split[images.image_id.isin(found.image_id.unique())].dropna()),
-        )
+        given = set(images.split.dropna())
+        predicted = set(images.split[images.image_id.isin(detections.image_id.unique())].dropna())
         if self.split and self.split not in given:
             raise UserError(f"The labels give no {self.split} split; they give {', '.join(sorted(given)) or 'none'}.")
         if not self.split and predicted and predicted != given:
             raise UserError(
                 f"{path} has no prediction in the labels' {min(given - predicted)} split. Choose one with `--split`."
             )
-        return EvalSet(dataset.split(self.split) if self.split else dataset, found)
+        return EvalSet(dataset.split(self.split) if self.split else dataset, detections)
 
 
 def score(
@@ -82,7 +80,8 @@ def score(
 ) -> None:
     wants_masks = not only or any(name.startswith(("coco_mask", "kaggle", "attribute")) for name in only)
     dataset = reading.labels(labels, masks=wants_masks)
-    scoring, thresholds = Scoring(reading.eval_set(dataset, predictions)), sorted(set(ious)) or COCO_IOUS
+    scoring = Scoring(reading.eval_set(dataset, predictions))
+    thresholds = sorted(set(ious)) or COCO_IOUS
     metrics = scoring.table(thresholds, only, coco_ious=thresholds)
     if missing := set(only) - set(metrics.metric):
         raise UserError(
@@ -98,9 +97,9 @@ def score(
         print_json([{key: row[key] for key in ("dataset", "model", "split", *metrics.columns)} for row in rows])
     else:
         _print(metrics, ious or [0.5, 0.75])
-    notes = [f"Up to {scoring.eval_set.cap} detections count for each image and class, as the labels are dense."] * (
-        scoring.eval_set.cap > 100
-    )
+    notes = []
+    if (cap := scoring.eval_set.cap) > 100:
+        notes.append(f"Up to {cap} detections count for each image and class, as the labels are dense.")
     if comparison:
         notes.append(
             f"Box AP against {against}: {comparison.difference:+.4f} "

@@ -2,30 +2,39 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Literal, Self
 
 import pandas as pd
+from pydantic import BaseModel, ConfigDict
 
-from detection_assets.store.tables import read_rows, read_table
+LabelIds = dict[str, int | str | None]  # every name in order, with the id that the labels give it, if any
+
+
+class Dialect(BaseModel):
+    """What a writer needs, to answer in the form that the labels had."""
+
+    model_config = ConfigDict(frozen=True)
+
+    header: list[str] | None = None  # of a CSV
+    id_has_suffix: bool = False
+    rle_order: Literal["column", "row"] | None = None
+    competition: str | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`images` and `instances` have the columns of the SQL views of those names."""
+    """`images` and `instances` have the columns of the SQL views of those names.
+
+    Once it is split, each image has a `group` that no split boundary may cut. `aliases` then has the `content_hash`
+    and `group` of every other file that has held a group's pictures: those set aside, and those that have gone.
+    """
 
     images: pd.DataFrame
     instances: pd.DataFrame
-    class_ids: dict[str, Any]  # every class in order, with the id that the labels give it, or None
-    attribute_ids: dict[str, Any] = field(default_factory=dict)
-    dialect: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def read(cls, folder: Path, facts: dict[str, Any], objects_of: pd.Series | None = None) -> Self:
-        """The dataset that `decode_labels` wrote into `folder`, with every object or those of some image ids."""
-        images, path = read_table(folder / "images.parquet"), folder / "instances.parquet"
-        instances = read_table(path) if objects_of is None else read_rows(path, "image_id", objects_of)
-        return cls(images, instances, facts["class_ids"], facts["attribute_ids"], facts["dialect"])
+    class_ids: LabelIds
+    attribute_ids: LabelIds = field(default_factory=dict)
+    dialect: Dialect = field(default_factory=Dialect)
+    aliases: pd.DataFrame | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -35,6 +44,11 @@ class Dataset:
     def has_masks(self) -> bool:
         return bool(self.instances.rle.notna().any())
 
+    @property
+    def has_scored_objects(self) -> bool:
+        """Whether any object can be missed, which crowds and difficult ones cannot."""
+        return not (self.instances.is_crowd | self.instances.is_difficult).all()
+
     def of_images(self, images: pd.DataFrame) -> Self:
         instances = self.instances[self.instances.image_id.isin(images.image_id)]
         return replace(self, images=images.reset_index(drop=True), instances=instances.reset_index(drop=True))
@@ -42,10 +56,11 @@ class Dataset:
     def split(self, *names: str) -> Self:
         return self.of_images(self.images[self.images.split.isin(names)])
 
-    def unseen(self, *trained_on: Collection[str]) -> Self:
-        """The images whose group, set-aside members included, holds no content hash that was trained on."""
-        seen = self.images.group[self.images.content_hash.isin(set().union(*trained_on))]
-        return self.of_images(self.images[~self.images.group.isin(seen)])
+    def unseen(self, trained_on: Collection[str]) -> Self:
+        """The images whose group has never held a file with one of these content hashes."""
+        files = pd.concat([self.images[["content_hash", "group"]], self.aliases])
+        seen_groups = files.group[files.content_hash.isin(trained_on)]
+        return self.of_images(self.images[~self.images.group.isin(seen_groups)])
 
     def objects_with_images(self) -> pd.DataFrame:
         """The instances, each with its image's columns."""

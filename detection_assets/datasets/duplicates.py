@@ -1,93 +1,197 @@
-"""Finding the same picture twice, even re-encoded, in time that grows with the number of images."""
+"""Knowing a picture again after it is re-encoded, resized, flipped or turned, in time that grows with their number."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageChops
+from PIL import Image
 
-from detection_assets.datasets.images import UnreadableImage, inspect_image, load_image
+from detection_assets.datasets.images import ImageFile, UnreadableImage, inspect_image, load_image
 
-Pairs = list[tuple[int, int]]
+_SIDE = 32  # of a signature's grey levels
+_COLOUR_SIDE = 4  # JPEG keeps brightness far better than colour, so colour is compared on a coarser grid
+_ORIENTATIONS = 8  # four turns, each also mirrored; 0 is as it stands
+_BATCH = 2048
 
-_SIDE = 32
-_BANDS, _BAND_BITS, _NEIGHBOURS = 12, 16, 6
+# The hash by which near-duplicates are found
+_BANDS = 12
+_BAND_BITS = 16
+_NEIGHBOURS = 6
+
+_OUTLINE_RADIUS = 0.1  # copies' outlines lie well within this
 
 
-def thumbnail(path: str) -> bytes:
-    """The picture as 32×32 RGB bytes, or none if it cannot be decoded."""
+class Match(NamedTuple):
+    """Two positions in a list of signatures."""
+
+    first: int
+    second: int
+    orientation: int = 0  # in which the second fits the first
+
+
+class _Likeness(NamedTuple):
+    """Arrays with a value for each pair, in its best orientation."""
+
+    orientation: np.ndarray
+    worst_difference: np.ndarray  # in grey levels
+    correlation: np.ndarray
+    same: np.ndarray
+
+
+def signature(file: ImageFile) -> bytes:
+    """The picture's 32×32 grey levels and 4×4 colours, or no bytes if it cannot be decoded."""
     try:
-        pixels, _ = load_image(path, 3 * _SIDE)
+        pixels, _ = load_image(file, 4 * _SIDE)
     except UnreadableImage:
         return b""
-    return Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BOX).tobytes()
+    return signature_of(Image.fromarray(pixels))
 
 
-def similar_pairs(thumbnails: Sequence[bytes]) -> tuple[Pairs, Pairs]:
-    """Pairs of positions whose thumbnails match, and pairs that are nearly the same."""
-    same: Pairs = []
-    near: Pairs = []
-    pairs = _candidates(thumbnails)
-    for start in range(0, len(pairs), 2048):
-        batch = pairs[start : start + 2048]
-        first, second = (_pixels([thumbnails[row] for row in side]) for side in batch.T)
-        # JPEG keeps brightness far better than colour, so colour is compared on a coarser grid.
-        difference = first - second
-        colour = difference.reshape(-1, 4, _SIDE // 4, 4, _SIDE // 4, 3).mean(axis=(2, 4))
-        close = (np.abs(_grey(difference)).max(axis=1) <= 10) & (np.abs(_grey(difference)).mean(axis=1) <= 2)
-        close &= np.abs(colour).max(axis=(1, 2, 3)) <= 8
-        correlation = (_standardised(_grey(first)) * _standardised(_grey(second))).mean(axis=1)
-        is_same = close & (correlation > 0.99)
-        same += map(tuple, batch[is_same].tolist())
-        near += map(tuple, batch[~is_same & (correlation > 0.97)].tolist())
+def signature_of(picture: Image.Image) -> bytes:
+    # Not the box filter: Pillow's is lopsided unless it shrinks by a whole number, so a flipped copy would differ.
+    thumbnail = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
+    return thumbnail.convert("L").tobytes() + thumbnail.reduce(_SIDE // _COLOUR_SIDE).tobytes()
+
+
+def similar_pairs(signatures: Sequence[bytes]) -> tuple[list[Match], list[Match]]:
+    """The pairs whose signatures match, and those that are nearly the same."""
+    candidates = np.concatenate([_hash_neighbours(signatures), _outline_neighbours(signatures, signatures, count=4)])
+    candidates = np.unique(np.sort(candidates[candidates[:, 0] != candidates[:, 1]], axis=1), axis=0)
+    same: list[Match] = []
+    near: list[Match] = []
+    for pairs, likeness in _compared(signatures, signatures, candidates):
+        matches = np.column_stack([pairs, likeness.orientation])
+        same += map(Match._make, matches[likeness.same].tolist())
+        near += map(Match._make, matches[~likeness.same & (likeness.correlation > 0.97)].tolist())
     return same, near
 
 
-def same_in_detail(paths: Sequence[str], pairs: Pairs) -> list[bool]:
-    """A closer look at pairs whose thumbnails match: a fixed camera's frames differ only in a small object."""
+def same_in_detail(files: Sequence[ImageFile], matches: Sequence[Match]) -> list[bool]:
+    """A closer look at pairs whose signatures match: a fixed camera's frames differ only in a small object."""
 
     @lru_cache(maxsize=1024)
-    def grey(row: int, longest: int) -> Image.Image:
-        return Image.fromarray(load_image(paths[row], longest)[0]).convert("L")
+    def longer_side(row: int) -> int:
+        header = inspect_image(files[row])
+        return max(header.width, header.height)
 
-    def agree(first: int, second: int) -> bool:
-        sizes = [inspect_image(paths[row]) for row in (first, second)]
+    @lru_cache(maxsize=1024)
+    def grey(row: int, longest: int) -> np.ndarray:
+        return np.asarray(Image.fromarray(load_image(files[row], longest)[0]).convert("L"))
+
+    def agree(match: Match) -> bool:
         # At least 3×3 pixels go into each one that is compared, which averages JPEG's noise away.
-        longest = max(1, min(320, *(max(size["width"], size["height"]) // 3 for size in sizes)))
-        one, other = grey(first, longest), grey(second, longest)
-        return np.asarray(ImageChops.difference(one, other.resize(one.size))).max() <= 24
+        longest = max(1, min(320, longer_side(match.first) // 3, longer_side(match.second) // 3))
+        first = grey(match.first, longest)
+        second = Image.fromarray(_oriented(grey(match.second, longest)[None], match.orientation)[0])
+        return bool(np.abs(np.asarray(second.resize(first.shape[::-1]), np.int16) - first).max() <= 24)
 
-    return [agree(*pair) for pair in pairs]
+    return list(map(agree, matches))
 
 
-def _candidates(thumbnails: Sequence[bytes]) -> np.ndarray:
+def closest_matches(new: Sequence[bytes], old: Sequence[bytes]) -> dict[int, int]:
+    """For each position in `new` whose picture is in `old`: the position there that it fits best.
+
+    The old files have gone, so there is no closer look. A false match only hands down a split, so the bar is lower.
+    """
+    best: dict[int, tuple[float, int]] = {}
+    for pairs, likeness in _compared(new, old, _outline_neighbours(new, old, count=32)):
+        alike = likeness.same | (likeness.correlation > 0.98)
+        differences = likeness.worst_difference[alike].tolist()
+        for (new_row, old_row), difference in zip(pairs[alike].tolist(), differences, strict=True):
+            best[new_row] = min(best.get(new_row, (np.inf, 0)), (difference, old_row))
+    return {new_row: old_row for new_row, (_, old_row) in best.items()}
+
+
+def _compared(
+    firsts: Sequence[bytes], seconds: Sequence[bytes], pairs: np.ndarray
+) -> Iterator[tuple[np.ndarray, _Likeness]]:
+    """Each batch of (position in `firsts`, position in `seconds`) pairs, with its likeness."""
+    for start in range(0, len(pairs), _BATCH):
+        batch = pairs[start : start + _BATCH]
+        first_grey, first_colour = _unpacked([firsts[row] for row in batch[:, 0]])
+        second_grey, second_colour = _unpacked([seconds[row] for row in batch[:, 1]])
+        first_unit = _standardised(first_grey)
+        second_unit = _standardised(second_grey)
+        correlations = np.stack(
+            [np.einsum("nyx,nyx->n", first_unit, _oriented(second_unit, turn)) for turn in range(_ORIENTATIONS)]
+        )
+        orientation = correlations.argmax(axis=0)
+        for turn in range(1, _ORIENTATIONS):
+            turned = orientation == turn
+            second_grey[turned] = _oriented(second_grey[turned], turn)
+            second_colour[turned] = _oriented(second_colour[turned], turn)
+        correlation = correlations.max(axis=0) / _SIDE**2
+        difference = np.abs(first_grey - second_grey)
+        worst = difference.max(axis=(1, 2))
+        same = (worst <= 10) & (difference.mean(axis=(1, 2)) <= 2) & (correlation > 0.99)
+        same &= np.abs(first_colour - second_colour).max(axis=(1, 2, 3)) <= 8
+        yield batch, _Likeness(orientation, worst, correlation, same)
+
+
+def _hash_neighbours(signatures: Sequence[bytes]) -> np.ndarray:
     """Pairs that share a band of their hashes and most other bits. A hash is the signs of low frequencies."""
-    cosines = np.cos(np.pi * np.outer(np.arange(14), np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
     chosen = np.random.default_rng(0).permutation(np.arange(1, 14 * 14))[: _BANDS * _BAND_BITS]
-    hashes = np.zeros((len(thumbnails), _BANDS), np.uint16)
-    for start in range(0, len(thumbnails), 2048):
-        grey = _grey(_pixels(thumbnails[start : start + 2048])).reshape(-1, _SIDE, _SIDE)
-        signs = (cosines @ grey @ cosines.T).reshape(len(grey), -1)[:, chosen] > 0
-        hashes[start : start + 2048] = np.packbits(np.ascontiguousarray(signs), axis=1).view(np.uint16)
-    found = [np.zeros((0, 2), np.int64)]
+    signs = _low_frequencies(signatures, 14).reshape(-1, 14 * 14)[:, chosen] > 0
+    hashes = np.packbits(np.ascontiguousarray(signs), axis=1).view(np.uint16)
+    pairs = [np.zeros((0, 2), np.int64)]
     for band in range(_BANDS):
         order = np.lexsort((hashes[:, band - 1], hashes[:, band]))
         for gap in range(1, _NEIGHBOURS + 1):
-            first, second = order[:-gap], order[gap:]
-            alike = hashes[first, band] == hashes[second, band]
-            first, second = first[alike], second[alike]
-            alike = np.bitwise_count(hashes[first] ^ hashes[second]).sum(axis=1) <= _BANDS * _BAND_BITS // 4
-            found.append(np.stack([first[alike], second[alike]], axis=1))
-    return np.unique(np.sort(np.concatenate(found), axis=1), axis=0)
+            neighbours = np.stack([order[:-gap], order[gap:]], axis=1)
+            neighbours = neighbours[hashes[neighbours[:, 0], band] == hashes[neighbours[:, 1], band]]
+            differing_bits = np.bitwise_count(hashes[neighbours[:, 0]] ^ hashes[neighbours[:, 1]]).sum(axis=1)
+            pairs.append(neighbours[differing_bits <= _BANDS * _BAND_BITS // 4])
+    return np.concatenate(pairs)
 
 
-def _pixels(thumbnails: Sequence[bytes]) -> np.ndarray:
-    return np.frombuffer(b"".join(thumbnails), np.uint8).reshape(-1, _SIDE * _SIDE, 3).astype(np.float32)
+def _outline_neighbours(queries: Sequence[bytes], among: Sequence[bytes], count: int) -> np.ndarray:
+    """Pairs of each query and up to `count` signatures with nearly its outline."""
+    from scipy.spatial import KDTree
+
+    outlines = _outlines(among)
+    query_outlines = outlines if queries is among else _outlines(queries)
+    # The search is approximate. It is sure to find what lies within a third of the radius, as copies do.
+    distances, nearest = KDTree(outlines).query(query_outlines, count, eps=2, distance_upper_bound=_OUTLINE_RADIUS)
+    rows, ranks = np.nonzero(np.isfinite(distances))
+    return np.stack([rows, nearest[rows, ranks]], axis=1)
 
 
-def _grey(pixels: np.ndarray) -> np.ndarray:
-    return pixels @ np.array([0.299, 0.587, 0.114], np.float32)
+def _outlines(signatures: Sequence[bytes]) -> np.ndarray:
+    """A short vector for each picture that no flip or turn changes, of length at most 1.
+
+    A flip changes only the signs of frequencies, and a turn swaps those across with those down.
+    """
+    strengths = np.abs(_low_frequencies(signatures, 6))
+    swapped = strengths.transpose(0, 2, 1)
+    outlines = np.where(np.tri(6, dtype=bool), np.maximum(strengths, swapped), np.minimum(strengths, swapped))
+    return outlines.reshape(-1, 6 * 6)
+
+
+def _low_frequencies(signatures: Sequence[bytes], count: int) -> np.ndarray:
+    """(signatures, count, count): the cosine transform of each standardised picture, whose whole has length 1."""
+    cosines = np.cos(np.pi * np.outer(np.arange(count), np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
+    cosines /= np.linalg.norm(cosines, axis=1, keepdims=True)
+    frequencies = np.zeros((len(signatures), count, count), np.float32)
+    for start in range(0, len(signatures), _BATCH):
+        grey, _ = _unpacked(signatures[start : start + _BATCH])
+        frequencies[start : start + _BATCH] = cosines @ _standardised(grey) @ cosines.T / _SIDE
+    return frequencies
+
+
+def _unpacked(signatures: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """Grey levels (n, 32, 32), and colours (n, 4, 4, 3)."""
+    values = np.frombuffer(b"".join(signatures), np.uint8).reshape(len(signatures), -1).astype(np.float32)
+    grey = values[:, : _SIDE**2].reshape(-1, _SIDE, _SIDE)
+    colour = values[:, _SIDE**2 :].reshape(-1, _COLOUR_SIDE, _COLOUR_SIDE, 3)
+    return grey, colour
+
+
+def _oriented(pictures: np.ndarray, orientation: int) -> np.ndarray:
+    """(n, rows, columns, …) pictures in one of the eight orientations."""
+    mirrored, turns = divmod(orientation, 4)
+    return np.rot90(pictures[:, :, ::-1] if mirrored else pictures, turns, axes=(1, 2))
 
 
 def _standardised(grey: np.ndarray) -> np.ndarray:
-    return (grey - grey.mean(axis=1, keepdims=True)) / (grey.std(axis=1, keepdims=True) + 1e-3)
+    return (grey - grey.mean(axis=(1, 2), keepdims=True)) / (grey.std(axis=(1, 2), keepdims=True) + 1e-3)

@@ -4,15 +4,17 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from detection_assets.datasets.limits import MAX_PIXELS
 from detection_assets.errors import UserError
 from detection_assets.geometry.boxes import fit_size
 from detection_assets.geometry.framing import Framing, Window
+from detection_assets.store.files import HashedFile, reading
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
@@ -26,31 +28,58 @@ DECODING = {
 }
 
 
+ImageFile = str | Path | HashedFile  # a hashed one is checked as it is read
+
+
+class ImageHeader(NamedTuple):
+    """An image's upright size, or the fault that keeps it from being decoded."""
+
+    width: int = 0
+    height: int = 0
+    fault: str = ""
+
+
 class UnreadableImage(UserError):
-    def __init__(self, path: str | Path, cause: str) -> None:
-        super().__init__(f"{path} cannot be read: {cause}.")
+    """The file's content is at fault, so it will be the same next time."""
+
+    def __init__(self, file: ImageFile, cause: str) -> None:
+        super().__init__(f"{file.path if isinstance(file, HashedFile) else file} cannot be read: {cause}.")
         self.cause = cause
 
 
+def image_file(image: Any) -> ImageFile:
+    """The file of a row of an images table, with its hash if it was listed with one."""
+    content_hash = getattr(image, "content_hash", None)
+    return HashedFile(image.path, content_hash) if isinstance(content_hash, str) else image.path
+
+
+def image_files(images: pd.DataFrame) -> list[ImageFile]:
+    paths = images.path.tolist()
+    if "content_hash" not in images or images.content_hash.isna().any():
+        return paths
+    return list(map(HashedFile, paths, images.content_hash.tolist()))
+
+
 @contextmanager
-def open_image(path: str | Path) -> Iterator[Image.Image]:
-    """The undecoded image. Whatever goes wrong with it inside the block becomes `UnreadableImage`."""
+def open_image(file: ImageFile) -> Iterator[Image.Image]:
+    """The undecoded image. A fault in its content, met inside the block, becomes `UnreadableImage`."""
+    source = io.BytesIO(file.read_bytes()) if isinstance(file, HashedFile) else file
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with reading(str(file)), Image.open(source, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise UnreadableImage(path, f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+        raise UnreadableImage(file, f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise UnreadableImage(path, "it is empty, or is not a JPEG, PNG, TIFF, WebP or BMP image") from None
+        raise UnreadableImage(file, "it is empty, or is not a JPEG, PNG, TIFF, WebP or BMP image") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise UnreadableImage(path, getattr(error, "strerror", None) or str(error)) from None
+        raise UnreadableImage(file, str(error)) from None
 
 
-def load_image(path: str | Path, longest: int | None = None) -> tuple[np.ndarray, tuple[int, int]]:
+def load_image(file: ImageFile, longest: int | None = None) -> tuple[np.ndarray, tuple[int, int]]:
     """Upright (height, width, 3) uint8 pixels, scaled to a `longest` side, and the unscaled (width, height)."""
-    with open_image(path) as stored:
+    with open_image(file) as stored:
         original = _upright_size(stored)
         # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size, rounded up to whole pixels.
         # With twice the wanted size left, the result is close to that of a plain resize.
@@ -63,9 +92,9 @@ def load_image(path: str | Path, longest: int | None = None) -> tuple[np.ndarray
         return np.array(image), original
 
 
-def load_views(path: str | Path, framing: Framing) -> tuple[list[tuple[np.ndarray, Window]], tuple[int, int]]:
+def load_views(file: ImageFile, framing: Framing) -> tuple[list[tuple[np.ndarray, Window]], tuple[int, int]]:
     """The pixels of each window that a network sees, and the image's unscaled (width, height)."""
-    pixels, size = load_image(path, None if framing.tile else framing.image_size)
+    pixels, size = load_image(file, None if framing.tile else framing.image_size)
     if not framing.tile:
         return [(pixels, (0, 0, *size))], size
     image = Image.fromarray(pixels)
@@ -75,16 +104,15 @@ def load_views(path: str | Path, framing: Framing) -> tuple[list[tuple[np.ndarra
     ], size
 
 
-def inspect_image(path: str) -> dict[str, Any]:
-    """An image's upright `width` and `height`, or the `fault` that keeps it from being decoded."""
+def inspect_image(file: ImageFile) -> ImageHeader:
     try:
-        with open_image(path) as image:
+        with open_image(file) as image:
             width, height = _upright_size(image)
             if not (image.format == "JPEG" and _ends_as_jpeg(image)):
                 image.load()
-        return {"width": width, "height": height, "fault": ""}
+        return ImageHeader(width, height)
     except UnreadableImage as error:
-        return {"width": 0, "height": 0, "fault": error.cause}
+        return ImageHeader(fault=error.cause)
 
 
 def _ends_as_jpeg(image: Any) -> bool:

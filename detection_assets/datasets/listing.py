@@ -11,7 +11,7 @@ from pathlib import Path
 
 from detection_assets.datasets.images import IMAGE_SUFFIXES
 from detection_assets.errors import UserError
-from detection_assets.store.artifacts import MARKER
+from detection_assets.store.root import MARKER
 
 _SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?![a-z])")
 _MASK_FOLDER = re.compile(r"masks?(?![a-z])|^instances?$")

@@ -2,83 +2,120 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
+from pydantic import BaseModel
 
 from detection_assets.datasets import class_names
+from detection_assets.datasets.annotations import AnnotationFacts
+from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
+from detection_assets.datasets.images import ImageHeader
 from detection_assets.datasets.limits import MAX_OBJECTS_AN_IMAGE, MAX_PIXELS
 from detection_assets.datasets.run_order import plainly_row_major
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY, box_area
-from detection_assets.settings.project import DatasetSettings
+from detection_assets.settings.datasets import DecodingSettings
 from detection_assets.store import tables
+from detection_assets.store.stage import Facts
 from detection_assets.store.tables import Action, Problem
 
 Problems = list[Problem]
 
 
+class Losses(BaseModel):
+    """How much of what was written could not be used."""
+
+    images_written: int
+    images_lost: int
+    objects_written: int
+    objects_lost: int
+
+
+class DecodedFacts(Facts):
+    images: int
+    objects: int
+    with_masks: int
+    problems: int
+    losses: Losses
+    class_ids: LabelIds
+    attribute_ids: LabelIds
+    dialect: Dialect
+
+
 def decode_labels(
     source: Path,
-    facts: dict[str, Any],
-    photos: Mapping[str, dict[str, Any]] | None,
-    settings: DatasetSettings,
+    annotations: AnnotationFacts,
+    headers: Mapping[str, ImageHeader] | None,
+    settings: DecodingSettings,
     target: Path,
     *,
+    content_hashes: Mapping[str, str] | None = None,
     as_written: bool = False,
-) -> dict[str, Any]:
+) -> DecodedFacts:
     """Turn the annotations in `source` into `images`, `instances` and `problems` tables in `target`.
 
-    `photos` gives each path's `width`, `height`, `fault` and `content_hash`. With None, the labels' sizes serve.
+    `headers` and `content_hashes` are by path. Without `headers`, the labels' sizes serve.
     `as_written` keeps overhanging boxes and repeated objects, as the official evaluators do.
     """
     problems = [Problem(**row) for row in pq.ParquetFile(source / "problems.parquet").read().to_pylist()]
-    images = _check_images(tables.read_table(source / "images.parquet"), photos, settings, problems)
-    written = np.bincount(tables.read_table(source / "labels.parquet", ["image"]).image, minlength=len(images))
-    crowded = images.usable & (written > MAX_OBJECTS_AN_IMAGE)
+    images = _check_images(tables.read_table(source / "images.parquet"), headers, settings, problems)
+    images["content_hash"] = pd.array(list(map((content_hashes or {}).get, images.path.tolist())), dtype=str)
+    label_counts = np.bincount(tables.read_table(source / "labels.parquet", ["image"]).image, minlength=len(images))
+    crowded = images.usable & (label_counts > MAX_OBJECTS_AN_IMAGE)
     _report(problems, images[crowded], "too_many_objects", "dropped", f"it has over {MAX_OBJECTS_AN_IMAGE:,} objects")
     images["usable"] &= ~crowded
 
-    dialect, decoded = dict(facts["dialect"]), []
+    rle_order = None
+    decoded = []
     for labels in _usable_labels(source / "labels.parquet", images):
-        if "rle_order" not in dialect and (labels.mask_kind == "runs").any():
-            dialect["rle_order"] = settings.rle_order or _run_order(labels, problems)
-        decoded.append(_decode(labels, dialect.get("rle_order") == "row", not as_written, problems))
+        if rle_order is None and (labels.mask_kind == "runs").any():
+            rle_order = settings.rle_order or _run_order(labels, problems)
+        decoded.append(_decode(labels, problems, row_major=rle_order == "row", clip=not as_written))
     instances = pd.concat(decoded, ignore_index=True).sort_values("image", kind="stable")
-    class_ids = _settle_classes(instances, facts["class_ids"], settings, problems)
-    instances, repeats = (instances, 0) if as_written else _without_repeats(instances, problems)
+    class_ids = _settle_classes(instances, annotations, settings.rename_classes, problems)
+    usable_objects = len(instances)
+    if not as_written:
+        instances = _without_repeats(instances, problems)
     if instances.rle.notna().any():
         _report(problems, instances[instances.rle.isna()], "box_without_mask", "noted", "it has a box but no mask")
 
-    emptied = images.usable & (written + images.lost > 0) & ~images.index.isin(instances.image)
-    _report(
-        problems,
-        images[emptied],
-        "no_usable_labels",
-        "dropped",
-        "{image_id} is set aside: none of its labels is usable",
-    )
+    emptied = images.usable & (label_counts + images.lost > 0) & ~images.index.isin(instances.image)
+    message = "{image_id} is set aside: none of its labels is usable"
+    _report(problems, images[emptied], "no_usable_labels", "dropped", message)
     images = images[images.usable & ~emptied]
     instances["image_id"] = images.image_id.loc[instances.image].array
     tables.write_table(target / "images.parquet", images, tables.IMAGES)
     tables.write_table(target / "instances.parquet", instances, tables.INSTANCES)
     tables.write_table(target / "problems.parquet", tables.from_rows(problems, tables.PROBLEMS))
-    used = sorted(instances.attributes.explode().dropna().unique(), key=class_names.natural_order)
-    return {
-        "images": len(images),
-        "objects": len(instances),
-        "with_masks": int(instances.rle.notna().sum()),
-        "problems": len(problems),
-        "images_written": facts["images"],
-        "images_lost": facts["images"] - int((images.index < facts["images"]).sum()),
-        "objects_written": facts["objects"],
-        "objects_lost": facts["objects"] - len(instances) - repeats,
-        "class_ids": class_ids,
-        "attribute_ids": facts["attribute_ids"] | {name: name for name in used if name not in facts["attribute_ids"]},
-        "dialect": dialect,
-    }
+
+    attributes = sorted(instances.attributes.explode().dropna().unique(), key=class_names.natural_order)
+    undeclared: LabelIds = {name: name for name in attributes if name not in annotations.attribute_ids}
+    labelled_images_kept = int((images.index < annotations.images).sum())  # those kept as background come last
+    return DecodedFacts(
+        images=len(images),
+        objects=len(instances),
+        with_masks=int(instances.rle.notna().sum()),
+        problems=len(problems),
+        losses=Losses(
+            images_written=annotations.images,
+            images_lost=annotations.images - labelled_images_kept,
+            objects_written=annotations.objects,
+            objects_lost=annotations.objects - usable_objects,
+        ),
+        class_ids=class_ids,
+        attribute_ids=annotations.attribute_ids | undeclared,
+        dialect=annotations.dialect.model_copy(update={"rle_order": rle_order}),
+    )
+
+
+def read_decoded(folder: Path, facts: DecodedFacts) -> Dataset:
+    """The dataset that `decode_labels` wrote."""
+    images = tables.read_table(folder / "images.parquet")
+    instances = tables.read_table(folder / "instances.parquet")
+    return Dataset(images, instances, facts.class_ids, facts.attribute_ids, facts.dialect)
 
 
 def _report(problems: Problems, rows: pd.DataFrame, kind: str, action: Action, message: str) -> None:
@@ -89,18 +126,17 @@ def _report(problems: Problems, rows: pd.DataFrame, kind: str, action: Action, m
 
 
 def _check_images(
-    images: pd.DataFrame, photos: Mapping[str, dict[str, Any]] | None, settings: DatasetSettings, problems: Problems
+    images: pd.DataFrame, headers: Mapping[str, ImageHeader] | None, settings: DecodingSettings, problems: Problems
 ) -> pd.DataFrame:
     """Add each image's true size, the size that its labels are measured in, and whether it is `usable`."""
     images = images.rename(columns={"width": "label_width", "height": "label_height"})
     usable = images.image_id.notna()
-    if photos is None:
-        images = images.assign(width=images.label_width, height=images.label_height, fault="", content_hash=None)
+    if headers is None:
+        images = images.assign(width=images.label_width, height=images.label_height, fault="")
     else:
         usable &= images.path.notna()
-        missing = {"width": 0, "height": 0, "fault": "", "content_hash": None}
-        found = pd.DataFrame([photos.get(path, missing) for path in images.path.tolist()], columns=list(missing))
-        images = images.join(found)
+        rows = [headers.get(path) or ImageHeader() for path in images.path.tolist()]
+        images = images.join(pd.DataFrame(rows, columns=ImageHeader._fields))
     broken = usable & (images.fault != "")
     _report(problems, images.assign(file=images.path, line=None)[broken], "unreadable_image", "dropped", "{fault}")
     huge = usable & ~broken & (images.label_width * images.label_height.astype(float) > MAX_PIXELS)
@@ -137,7 +173,7 @@ def _usable_labels(path: Path, images: pd.DataFrame) -> Iterator[pd.DataFrame]:
         yield file.read_row_group(group).to_pandas().join(sizes, on="image", how="inner")
 
 
-def _run_order(labels: pd.DataFrame, problems: Problems) -> str:
+def _run_order(labels: pd.DataFrame, problems: Problems) -> Literal["column", "row"]:
     runs = labels[labels.mask_kind == "runs"]
     runs = runs[runs.label_width != runs.label_height].head(300)
     if not plainly_row_major(zip(runs["mask"], runs.label_height, runs.label_width, strict=True)):
@@ -147,7 +183,7 @@ def _run_order(labels: pd.DataFrame, problems: Problems) -> str:
     return "row"
 
 
-def _decode(labels: pd.DataFrame, row_major: bool, clip: bool, problems: Problems) -> pd.DataFrame:
+def _decode(labels: pd.DataFrame, problems: Problems, *, row_major: bool, clip: bool) -> pd.DataFrame:
     """Labels with `rle`, `area` and a box inside the image, less those that have no meaning."""
     sizes = labels[["width", "height"] * 2].to_numpy(float)
     label_sizes = labels[["label_width", "label_height"] * 2].to_numpy(float)
@@ -159,7 +195,8 @@ def _decode(labels: pd.DataFrame, row_major: bool, clip: bool, problems: Problem
     solid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & np.isfinite(written).all(axis=1)
     areas = np.where(solid, box_area(np.nan_to_num(boxes, posinf=0, neginf=0)), 0)
 
-    masks, faults = [None] * len(labels), [""] * len(labels)
+    masks = [None] * len(labels)
+    faults = [""] * len(labels)
     masked = np.flatnonzero(labels.mask_kind.notna())
     columns = ["mask_kind", "mask", "relative", "height", "width", "label_height", "label_width"]
     decoded: dict[int, dict[str, Any]] = {}
@@ -173,12 +210,14 @@ def _decode(labels: pd.DataFrame, row_major: bool, clip: bool, problems: Problem
             if not area:
                 faults[row] = "its mask has no pixels"
                 continue
-            masks[row], areas[row] = decoded[row]["counts"], area
+            masks[row] = decoded[row]["counts"]
+            areas[row] = area
             if not solid[row]:  # a box that the labels give is kept, as COCO's evaluator keeps it
                 boxes[row] = box
 
     labels = labels.assign(fault=pd.array(faults, dtype=str))
-    kept, faulty = areas > 0, (labels.fault != "").to_numpy(bool)
+    kept = areas > 0
+    faulty = (labels.fault != "").to_numpy(bool)
     box = "the box {x1:g} {y1:g} {x2:g} {y2:g}"
     _report(problems, labels[faulty & ~kept], "bad_mask", "dropped", "{fault}")
     _report(problems, labels[faulty & kept], "bad_mask", "dropped", "{fault}; its box is kept")
@@ -212,14 +251,14 @@ def decode_mask(
 
 
 def _settle_classes(
-    instances: pd.DataFrame, declared: dict[str, Any], settings: DatasetSettings, problems: Problems
-) -> dict[str, Any]:
+    instances: pd.DataFrame, annotations: AnnotationFacts, renames: Mapping[str, str], problems: Problems
+) -> LabelIds:
     """Give each object its class's one spelling, in place. Returns the classes in order, with their ids."""
-    renames = settings.rename_classes
+    declared = annotations.class_ids
     names = class_names.spellings(instances.class_name.value_counts().to_dict(), declared, renames)
     for unused in class_names.check_renames(renames, names):
         message = f"`rename_classes` names `{unused}`, which no label has"
-        problems.append(Problem(str(settings.path or ""), None, "unused_rename", "noted", message))
+        problems.append(Problem(annotations.root, None, "unused_rename", "noted", message))
     written = instances.class_name
     instances["class_name"] = written.map(names).astype(str)
     respelt = (written != instances.class_name) & ~written.isin(renames)
@@ -234,18 +273,18 @@ def _settle_classes(
         rows = instances[instances.class_name == rare].head(20).assign(common=common)
         message = "{class_name!r} looks like {common!r}; if it is a typo, `rename_classes` mends it"
         _report(problems, rows, "look_alike_class", "noted", message)
-    class_ids: dict[str, Any] = {}
+    class_ids: LabelIds = {}
     for name in [*declared, *sorted(set(names) - set(declared), key=class_names.natural_order)]:
         class_ids.setdefault(names[name], declared.get(names[name], declared.get(name)))
     return class_ids
 
 
-def _without_repeats(instances: pd.DataFrame, problems: Problems) -> tuple[pd.DataFrame, int]:
-    """The instances less exact copies, which no detector could find twice, and the number of those."""
+def _without_repeats(instances: pd.DataFrame, problems: Problems) -> pd.DataFrame:
+    """The instances less exact copies, which no detector could find twice."""
     keys = ["image", "class_name", *XYXY, "area", "is_crowd", "is_difficult"]
     suspects = instances[instances.duplicated(keys, keep=False)]
     repeats = suspects[
         suspects.assign(attributes=suspects.attributes.map(tuple)).duplicated([*keys, "rle", "attributes"])
     ]
     _report(problems, repeats, "repeated_object", "repaired", "a second, identical {class_name} is removed")
-    return instances.drop(repeats.index), len(repeats)
+    return instances.drop(repeats.index)

@@ -1,6 +1,6 @@
 """Figures that describe a dataset."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -8,10 +8,27 @@ import pandas as pd
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.geometry.boxes import XYXY, box_area, round_up
 from detection_assets.geometry.framing import Framing
-from detection_assets.settings.models import NetworkSettings
+from detection_assets.settings.models import ModelSettings
 from detection_assets.store.tables import SPLITS
 
 SMALLEST_SIDE = 4  # input pixels; half a cell of the finest grid
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Counts and distributions, whose size does not grow with the number of images."""
+
+    splits: pd.DataFrame  # images and objects, by split
+    classes: pd.DataFrame  # objects by name, with a column a split
+    attributes: pd.DataFrame
+    objects_an_image: pd.DataFrame  # histograms by lower edge, with a column a split
+    sides: pd.DataFrame
+    aspects: pd.DataFrame
+    positions: np.ndarray  # box centres on a 20×20 grid
+    image_sizes: pd.DataFrame
+    together: pd.DataFrame  # images that hold both of two classes
+    shift: dict[str, dict[str, float]]  # from train, by split and measure
+    suggested_image_size: int
 
 
 def object_sides(objects: pd.DataFrame, tile: int | None = None) -> np.ndarray:
@@ -20,12 +37,8 @@ def object_sides(objects: pd.DataFrame, tile: int | None = None) -> np.ndarray:
     return np.sqrt(box_area(objects[XYXY].to_numpy(float))) / frame
 
 
-def framing_for(settings: NetworkSettings, train: Dataset) -> Framing:
-    """Without an `image_size`, tiles stay at their own resolution."""
-    size = settings.image_size or (settings.tile and round_up(settings.tile, 32))
-    if not size:
-        size = 640 if settings.kind == "huggingface" else suggested_image_size(train)  # as checkpoints were trained
-    return Framing(size, settings.tile, settings.tile_overlap)
+def framing_for(settings: ModelSettings, train: Dataset) -> Framing:
+    return Framing(settings.fixed_image_size or suggested_image_size(train), settings.tile, settings.tile_overlap)
 
 
 def suggested_image_size(dataset: Dataset) -> int:
@@ -43,12 +56,12 @@ def suggested_image_size(dataset: Dataset) -> int:
     return round_up(min(max(needed, 256), 640, max(native, 128)), 32)
 
 
-def profile(dataset: Dataset) -> dict[str, Any]:
-    """Counts and distributions, whose size does not grow with the number of images."""
+def profile(dataset: Dataset) -> Profile:
     images = dataset.images.assign(split=dataset.images.split.fillna("set aside"))
     objects = dataset.instances.drop(columns="rle").merge(images, on="image_id")
     splits = [split for split in (*SPLITS, "set aside") if (images.split == split).any()]
-    width, height = objects.x2 - objects.x1, objects.y2 - objects.y1
+    width = objects.x2 - objects.x1
+    height = objects.y2 - objects.y1
     objects = objects.assign(side=object_sides(objects), aspect=width / height)
     images = images.assign(objects=images.image_id.map(objects.image_id.value_counts()).fillna(0))
     attributes = objects[["attributes", "split"]].explode("attributes", ignore_index=True).dropna()
@@ -62,32 +75,33 @@ def profile(dataset: Dataset) -> dict[str, Any]:
         counts = {split: np.histogram(values[rows.split == split], edges)[0] for split in splits}
         return pd.DataFrame(counts, index=edges[:-1])
 
+    totals = pd.DataFrame({"images": images.split.value_counts(), "objects": objects.split.value_counts()})
     classes = balance(objects.class_name, objects.split)
     common = objects[objects.class_name.isin(classes.index[:30])]
     present = (pd.crosstab(common.image_id, common.class_name) > 0).astype(float)
     most = int(images.objects.max()) if len(images) else 0
-    centres = (objects.y1 + height / 2) / objects.height, (objects.x1 + width / 2) / objects.width
-    return {
-        "splits": pd.DataFrame({"images": images.split.value_counts(), "objects": objects.split.value_counts()})
-        .reindex(splits).fillna(0).astype(int),
-        "classes": classes,
-        "attributes": balance(attributes.attributes, attributes.split),
-        "objects_an_image": histograms(images, "objects", np.arange(0, most + 2 + most // 40, 1 + most // 40)),
-        "sides": histograms(objects, "side", np.geomspace(1 / 256, 1, 33)),
-        "aspects": histograms(objects, "aspect", np.geomspace(1 / 8, 8, 32)),
-        "positions": np.histogram2d(*centres, bins=20, range=[[0, 1], [0, 1]])[0],
-        "image_sizes": images.groupby(["width", "height"]).size().nlargest(300).reset_index(name="images"),
-        "together": pd.DataFrame(present.T.to_numpy() @ present.to_numpy(), present.columns, present.columns, int),
-        "shift": [_shift(split, objects, images, classes) for split in ("val", "test") if _comparable(classes, split)],
-        "suggested_image_size": suggested_image_size(dataset),
-    }  # fmt: skip
+    centres_y = (objects.y1 + height / 2) / objects.height
+    centres_x = (objects.x1 + width / 2) / objects.width
+    return Profile(
+        splits=totals.reindex(splits).fillna(0).astype(int),
+        classes=classes,
+        attributes=balance(attributes.attributes, attributes.split),
+        objects_an_image=histograms(images, "objects", np.arange(0, most + 2 + most // 40, 1 + most // 40)),
+        sides=histograms(objects, "side", np.geomspace(1 / 256, 1, 33)),
+        aspects=histograms(objects, "aspect", np.geomspace(1 / 8, 8, 32)),
+        positions=np.histogram2d(centres_y, centres_x, bins=20, range=[[0, 1], [0, 1]])[0],
+        image_sizes=images.groupby(["width", "height"]).size().nlargest(300).reset_index(name="images"),
+        together=pd.DataFrame(present.T.to_numpy() @ present.to_numpy(), present.columns, present.columns, int),
+        shift={split: _shift(split, objects, images, classes) for split in SPLITS[1:] if _comparable(classes, split)},
+        suggested_image_size=suggested_image_size(dataset),
+    )
 
 
 def _comparable(classes: pd.DataFrame, split: str) -> bool:
     return all(name in classes and classes[name].sum() for name in ("train", split))
 
 
-def _shift(split: str, objects: pd.DataFrame, images: pd.DataFrame, classes: pd.DataFrame) -> dict[str, Any]:
+def _shift(split: str, objects: pd.DataFrame, images: pd.DataFrame, classes: pd.DataFrame) -> dict[str, float]:
     """How far a split is from train: total variation for classes, Kolmogorov-Smirnov distance for the rest."""
 
     def distance(rows: pd.DataFrame, column: str) -> float:
@@ -97,7 +111,6 @@ def _shift(split: str, objects: pd.DataFrame, images: pd.DataFrame, classes: pd.
 
     shares = classes / classes.sum()
     return {
-        "split": split,
         "classes": float((shares[split] - shares["train"]).abs().sum() / 2),
         "object size": distance(objects, "side"),
         "box aspect": distance(objects, "aspect"),

@@ -10,24 +10,24 @@ from pydantic_core import from_json
 
 from detection_assets.datasets.limits import MAX_CSV_CELL_BYTES, MAX_IMAGE_LABEL_BYTES, MAX_JSON_BYTES
 from detection_assets.errors import UserError
+from detection_assets.store.files import reading
 
 _NOT_UTF8 = "it is not UTF-8 text; save it as UTF-8"
 
 
 class UnreadableFile(UserError):
+    """The file's content is at fault, so it will be the same next time."""
+
     def __init__(self, path: str, cause: str) -> None:
         super().__init__(f"{path} cannot be read: {cause}.")
         self.cause = cause
 
 
 def read_bytes(path: str, limit: int = MAX_IMAGE_LABEL_BYTES) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise UnreadableFile(path, f"it is larger than the limit of {limit >> 20:,} MiB")
-            return file.read()
-    except OSError as error:
-        raise UnreadableFile(path, str(error.strerror)) from None
+    with reading(path), open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise UnreadableFile(path, f"it is larger than the limit of {limit >> 20:,} MiB")
+        return file.read()
 
 
 def read_text(path: str, limit: int = MAX_IMAGE_LABEL_BYTES) -> str:
@@ -53,7 +53,7 @@ def csv_rows(path: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with its line number. The separator is the one that most of the first lines hold."""
     csv.field_size_limit(MAX_CSV_CELL_BYTES)
     try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
+        with reading(path), open(path, encoding="utf-8-sig", newline="") as file:
             head = list(itertools.islice(file, 10))
             separator = max(
                 ",;\t|", key=lambda mark: [sum(mark in line for line in head), head and head[0].count(mark)]
@@ -65,7 +65,7 @@ def csv_rows(path: str) -> Iterator[tuple[int, list[str]]]:
                     yield reader.line_num, cells
     except UnicodeDecodeError:
         raise UnreadableFile(path, _NOT_UTF8) from None
-    except (csv.Error, OSError) as error:
+    except csv.Error as error:
         raise UnreadableFile(path, str(error)) from None
 
 

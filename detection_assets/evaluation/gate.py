@@ -1,6 +1,6 @@
 """The quality gate: floors, and a committed baseline that AP may not fall far below."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from detection_assets.datasets.text import read_json
 from detection_assets.errors import UserError
 from detection_assets.evaluation.scoring import look_up
 from detection_assets.settings.base import parse
-from detection_assets.settings.project import Floor, Gate
+from detection_assets.settings.gate import Floor, Gate
 
 _BASELINE_METRICS = ("coco_box_ap", "coco_mask_ap")
 
@@ -25,14 +25,13 @@ class Baseline(BaseModel):
     """One model's entry in a baseline file."""
 
     val_split: str  # a fingerprint of its images and labels
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # that a runner with an empty store reaches
+    with_history: dict[str, float] | None = None  # that the store reached, where its past shaped the model
 
-    @classmethod
-    def of(cls, metrics: pd.DataFrame, val_split: str) -> "Baseline":
-        values = {name: look_up(metrics[metrics.split == "val"], name) for name in _BASELINE_METRICS}
-        return cls(
-            val_split=val_split, metrics={name: round(value, 6) for name, value in values.items() if value is not None}
-        )
+
+def baseline_figures(metrics: pd.DataFrame) -> dict[str, float]:
+    values = {name: look_up(metrics[metrics.split == "val"], name) for name in _BASELINE_METRICS}
+    return {name: round(value, 6) for name, value in values.items() if value is not None}
 
 
 def read_baselines(path: Path) -> dict[str, Baseline]:
@@ -41,45 +40,45 @@ def read_baselines(path: Path) -> dict[str, Baseline]:
 
 
 def check_floors(floors: Iterable[Floor], metrics: pd.DataFrame) -> list[Verdict]:
-    verdicts = []
-    for floor in floors:
-        value = look_up(metrics[metrics.split == floor.split], floor.metric, floor.class_name, floor.iou)
-        name = f"{floor.split} {floor.metric}"
-        name += (f" of {floor.class_name}" if floor.class_name else "") + (
-            f" at IoU {floor.iou:g}" if floor.iou else ""
-        )
-        if value is None:
-            verdicts.append(Verdict(False, f"{name} was not measured, so it cannot meet its floor of {floor.min:g}"))
-        else:
-            passed = value >= floor.min
-            verdicts.append(
-                Verdict(passed, f"{name} is {value:.3f}, {'meeting' if passed else 'under'} its floor of {floor.min:g}")
-            )
-    return verdicts
+    return [_check_floor(floor, metrics) for floor in floors]
 
 
-def check_gate(gate: Gate, key: str, metrics: pd.DataFrame, val_split: str) -> list[Verdict]:
-    """Every verdict on the model `key`, which is `dataset/model`."""
+def check_gate(
+    gate: Gate, key: str, metrics: pd.DataFrame, val_split: str, *, with_history: bool = False
+) -> list[Verdict]:
+    """Every verdict on the model `key`, which is `dataset/model`.
+
+    A model `with_history`, such as a warm start, is held to the baseline's figures for such a model.
+    """
     verdicts = check_floors(gate.floors, metrics)
     if not gate.baseline:
         return verdicts
     renew = f"`detection-assets baseline {key.partition('/')[0]}` writes it"
     try:
-        baselines: Mapping[str, Baseline] = read_baselines(gate.baseline)
+        baseline = read_baselines(gate.baseline).get(key)
     except UserError as error:
         return [*verdicts, Verdict(False, f"The baseline {error} {renew}")]
-    if key not in baselines or not baselines[key].metrics:
+    if not (baseline and baseline.metrics):
         return [*verdicts, Verdict(False, f"{gate.baseline} has no baseline for {key}; {renew}")]
-    if baselines[key].val_split != val_split:
-        return [
-            *verdicts,
-            Verdict(False, f"the val split has changed since the baseline, so AP cannot be compared; {renew} anew"),
-        ]
-    floors = [
-        Floor(metric=name, min=round(max(0, value - gate.max_drop - 1e-6), 6))
-        for name, value in baselines[key].metrics.items()
-    ]
+    if baseline.val_split != val_split:
+        message = f"the val split has changed since the baseline, so AP cannot be compared; {renew} anew"
+        return [*verdicts, Verdict(False, message)]
+    figures = baseline.with_history if with_history and baseline.with_history else baseline.metrics
+    floors = [Floor(metric=name, min=round(max(0, value - gate.max_drop - 1e-6), 6)) for name, value in figures.items()]
     return verdicts + [
         Verdict(passed, f"{message} (the baseline less `max_drop`)")
         for passed, message in check_floors(floors, metrics)
     ]
+
+
+def _check_floor(floor: Floor, metrics: pd.DataFrame) -> Verdict:
+    name = f"{floor.split} {floor.metric}"
+    if floor.class_name:
+        name += f" of {floor.class_name}"
+    if floor.iou:
+        name += f" at IoU {floor.iou:g}"
+    value = look_up(metrics[metrics.split == floor.split], floor.metric, floor.class_name, floor.iou)
+    if value is None:
+        return Verdict(False, f"{name} was not measured, so it cannot meet its floor of {floor.min:g}")
+    passed = value >= floor.min
+    return Verdict(passed, f"{name} is {value:.3f}, {'meeting' if passed else 'under'} its floor of {floor.min:g}")

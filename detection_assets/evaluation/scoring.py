@@ -15,9 +15,11 @@ from detection_assets.geometry.boxes import COCO_IOUS
 
 RESAMPLES = 200
 
-# Each protocol's metrics start with one of these.
 _OPERATING = ("score_threshold", "precision", "recall")
-_FAMILIES = ("coco_box_a", "coco_mask_a", *voc.METRICS, "kaggle_", "attribute_", *_OPERATING)
+_SIZES = ("_small", "_medium", "_large")
+_COCO = ("ap", "ap_low", "ap_high", "ar", "ar_1", "ar_10", *(name + size for name in ("ap", "ar") for size in _SIZES))
+_METRICS = {f"coco_{shape}_{name}" for shape in ("box", "mask") for name in _COCO}
+_METRICS |= {*voc.METRICS, "kaggle_score", "kaggle_f2", "attribute_ap", "attribute_f1", *_OPERATING}
 
 
 class Scoring:
@@ -33,7 +35,7 @@ class Scoring:
         self, ious: Sequence[float] = COCO_IOUS, only: Collection[str] = (), *, coco_ious: Sequence[float] = COCO_IOUS
     ) -> pd.DataFrame:
         """`metric`, `class_name`, `iou` and `value`, for every metric or `only` some. `ious` are VOC's."""
-        if unknown := [name for name in only if not name.startswith(_FAMILIES)]:
+        if unknown := [name for name in only if name not in _METRICS]:
             raise UserError(
                 f"There is no metric {unknown[0]!r}. The main ones are coco_box_ap, coco_mask_ap, "
                 f"{', '.join(voc.METRICS)}, kaggle_score, attribute_ap and attribute_f1."

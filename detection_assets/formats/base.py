@@ -13,7 +13,9 @@ import pandas as pd
 
 from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.images import image_file
 from detection_assets.datasets.listing import Listing, stem
+from detection_assets.store.files import HashedFile
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,13 @@ class LabelSet:
 
 
 class Reader(Protocol):
+    """A format's module. It may also have `write(dataset, folder)`, and a `REVISION` that counts from 1."""
+
     def find(self, listing: Listing, chosen: str | None) -> list[LabelSet]:
         """The label sets in a listing; with `chosen`, those that this file stands for."""
 
-    def read(self, files: list[str], into: Annotations) -> None: ...
+    def read(self, files: list[str], into: Annotations) -> None:
+        """Report what is written in a label set's files. Checking it against the images is shared."""
 
 
 def folders_of(files: Iterable[str]) -> list[str]:
@@ -91,7 +96,10 @@ def copy_photos(dataset: Dataset, folder: Path, *, by_split: bool) -> Iterator[t
         taken.add(name.lower())
         copy = folder / (image.split if by_split else "") / (name + Path(image.path).suffix)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(image.path, copy)
+        if isinstance(file := image_file(image), HashedFile):
+            copy.write_bytes(file.read_bytes())
+        else:
+            shutil.copyfile(file, copy)
         yield image, copy, objects[image.image_id]
 
 

@@ -14,7 +14,7 @@ from detection_assets.datasets.listing import Listing, folded
 from detection_assets.formats.base import LabelSet
 from detection_assets.formats.rle_csv import SOLE_CLASS
 from detection_assets.geometry import rle
-from detection_assets.store.cache import in_threads
+from detection_assets.store.memos import in_threads
 
 _VOID = 255  # in palette images, as in Pascal VOC
 

@@ -90,11 +90,11 @@ def _with_geometry(rows: pd.DataFrame, dataset: Dataset, path: Path) -> pd.DataF
             raise UserError("YOLO predictions are fractions of sizes that the labels do not give. Pass `--images`.")
         boxes *= rows[["width", "height"] * 2].to_numpy(float)
     if "mask" in rows:
-        row_major = dataset.dialect.get("rle_order") == "row"
+        row_major = dataset.dialect.rle_order == "row"
         for position, row in enumerate(rows.itertuples()):
             if isinstance(row.mask, str):
                 size = (
-                    submitted_size(row.height, row.width, dataset.dialect.get("competition"))
+                    submitted_size(row.height, row.width, dataset.dialect.competition)
                     if row.mask_kind == "runs"
                     else (row.height, row.width)
                 )

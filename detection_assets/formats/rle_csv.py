@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from detection_assets.datasets.annotations import Annotations
-from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.dataset import Dataset, Dialect
 from detection_assets.datasets.listing import Listing, split_named, stem, with_suffix
 from detection_assets.datasets.text import UnreadableFile, column_key, csv_rows, read_json
 from detection_assets.formats.base import (
@@ -84,7 +84,8 @@ def read(files: list[str], into: Annotations) -> None:
     for file in with_suffix(files, ".json"):
         try:
             names = read_json(file)
-            classes, attributes = names_by_id(names["categories"]), names_by_id(names.get("attributes", []))
+            classes = names_by_id(names["categories"])
+            attributes = names_by_id(names.get("attributes", []))
         except (KeyError, TypeError, AttributeError):
             raise UnreadableFile(file, "it needs `categories`, a list of objects with an `id` and a `name`") from None
     into.class_ids.update({name: as_id(key) for key, name in classes.items()})
@@ -119,7 +120,10 @@ def _read_file(file: str, classes: dict[str, str], attributes: dict[str, str], i
     columns = columns_of(header)
     split = split_named(into.listing.relative(file))
     handles: dict[str, tuple[int, tuple[int, int]]] = {}
-    class_ids, negatives = set(), False
+    class_ids = set()
+    negatives = False
+    runs_come_last = columns["runs"] == len(header) - 1
+    fewest_cells = columns["runs"] if runs_come_last else columns["runs"] + 1  # an empty last cell is often left off
     for line, cells in rows:
         if cells == header:  # files joined end to end
             continue
@@ -129,13 +133,13 @@ def _read_file(file: str, classes: dict[str, str], attributes: dict[str, str], i
             continue
         size = pixel_count(row.get("width", 0)), pixel_count(row.get("height", 0))
         if row["image"] not in handles:
-            own_split = split_named(row.get("split", "")) or split
+            row_split = split_named(row.get("split", "")) or split
             handles[row["image"]] = (
-                into.image(row["image"], file, line, image_id=row["image"], size=size, split=own_split),
+                into.image(row["image"], file, line, image_id=row["image"], size=size, split=row_split),
                 size,
             )
         image, first_size = handles[row["image"]]
-        if any(cells[len(header) :]) or len(cells) <= columns["runs"] - (columns["runs"] == len(header) - 1):
+        if any(cells[len(header) :]) or len(cells) < fewest_cells:
             into.drop(image, file, line, "bad_row", f"the row has {len(cells)} cells, and the header {len(header)}")
         elif not row["runs"]:
             negatives = True
@@ -162,11 +166,12 @@ def _read_file(file: str, classes: dict[str, str], attributes: dict[str, str], i
     keys = [column_key(heading) for heading in header]
     severstal = keys in (["imageid", "classid", "encodedpixels"], ["imageidclassid", "encodedpixels"])
     into.lists_only_positives = severstal and not negatives and class_ids <= {"1", "2", "3", "4"}
-    into.dialect.update(header=header, id_has_suffix=any("." in name[-6:] for name in handles))
+    into.dialect = Dialect(header=header, id_has_suffix=any("." in name[-6:] for name in handles))
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:
-    classes, attributes = numeric_ids(dataset.class_ids, 0), numeric_ids(dataset.attribute_ids, 0)
+    classes = numeric_ids(dataset.class_ids, 0)
+    attributes = numeric_ids(dataset.attribute_ids, 0)
     # The 2019 dialect is the one that can say that an object's attributes are unknown.
     joined = not dataset.instances.attributes_known.all()
     header = ["ImageId", "EncodedPixels", "Height", "Width", "ClassId", *([] if joined else ["AttributesIds"]), "Split"]
@@ -184,7 +189,9 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
                 mask = instance.rle if isinstance(instance.rle, str) else _filled_box(instance, image)
                 writer.writerow([copy.name, rle.format_runs(mask), image.height, image.width, *labels, image.split])
             if not objects:
-                writer.writerow([copy.name, "", image.height, image.width, *[""] * (2 - joined), image.split])
+                writer.writerow(
+                    [copy.name, "", image.height, image.width, *([""] if joined else ["", ""]), image.split]
+                )
     names = {"categories": classes, "attributes": attributes}
     descriptions = {kind: [{"id": key, "name": name} for name, key in ids.items()] for kind, ids in names.items()}
     (folder / DESCRIPTIONS).write_text(json.dumps(descriptions, indent=1), encoding="utf-8")
@@ -194,6 +201,7 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
 
 
 def _filled_box(instance: Any, image: Any) -> str:
-    left, top = min(round(instance.x1), image.width - 1), min(round(instance.y1), image.height - 1)
+    left = min(round(instance.x1), image.width - 1)
+    top = min(round(instance.y1), image.height - 1)
     crop = np.ones((max(1, round(instance.y2) - top), max(1, round(instance.x2) - left)), bool)
     return rle.from_crop(crop, left, top, image.height, image.width)

@@ -23,8 +23,9 @@ _DEFAULT_HEADER = ["ImageId", "EncodedPixels", "ClassId"]
 def with_competition(dataset: Dataset, named: str | None) -> Dataset:
     """Note whose rules submissions follow. Unless named, iMaterialist is known by its classes and attributes."""
     years = {(46, 92): "imaterialist2019", (46, 294): "imaterialist2020"}
-    known = years.get((len(dataset.class_ids), len(dataset.attribute_ids))) if "header" in dataset.dialect else None
-    return replace(dataset, dialect=dataset.dialect | {"competition": None if named == "none" else named or known})
+    known = years.get((len(dataset.class_ids), len(dataset.attribute_ids))) if dataset.dialect.header else None
+    competition = None if named == "none" else named or known
+    return replace(dataset, dialect=dataset.dialect.model_copy(update={"competition": competition}))
 
 
 def submitted_size(height: int, width: int, competition: str | None) -> tuple[int, int]:
@@ -41,30 +42,28 @@ def write_submission(
 ) -> int:
     """Write a row or more for each of `images`, under the header and ids of `sample` if given. Returns the rows."""
     header, ids = _layout(images, dataset, sample)
-    columns, keys = rle_csv.columns_of(header), [column_key(heading) for heading in header]
-    competition = dataset.dialect.get("competition")
-    class_ids, attribute_ids = _written_ids(dataset.class_ids), _written_ids(dataset.attribute_ids)
+    columns = rle_csv.columns_of(header)
+    keys = [column_key(heading) for heading in header]
+    competition = dataset.dialect.competition
+    row_major = dataset.dialect.rle_order == "row"
+    class_ids = _written_ids(dataset.class_ids)
+    attribute_ids = _written_ids(dataset.attribute_ids)
     # Severstal takes one row an image and class, and TGS one an image: there, masks are merged.
     by_class = "imageidclassid" in keys or keys == ["imageid", "classid", "encodedpixels"]
     merged = by_class or "rlemask" in keys
-    found, count = dict(list(detections.groupby("image_id"))), 0
+    by_image = dict(list(detections.groupby("image_id")))
+    count = 0
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
         for image in images.loc[list(ids)].itertuples():
             height, width = submitted_size(image.height, image.width, competition)
-            own = found.get(image.image_id, detections[:0]).sort_values("score", ascending=False, kind="stable")
+            ranked = by_image.get(image.image_id, detections[:0]).sort_values("score", ascending=False, kind="stable")
             # iMaterialist lets a sleeve overlap its shirt; elsewhere a pixel has one owner.
-            layers = (
-                [own]
-                if "class" not in columns and not by_class
-                else [rows for _, rows in own.groupby("class_name", sort=False)]
-            )
-            masks = [
-                each
-                for layer in layers
-                for each in _disjoint(layer, image, (height, width), merged, dataset.dialect.get("rle_order") == "row")
-            ]
+            layers = [ranked]
+            if "class" in columns or by_class:
+                layers = [rows for _, rows in ranked.groupby("class_name", sort=False)]
+            masks = [mask for layer in layers for mask in _disjoint(layer, image, (height, width), merged, row_major)]
             rows = [
                 (runs, class_ids[row.class_name], [attribute_ids[name] for name in row.attributes])
                 for row, runs in masks
@@ -98,15 +97,13 @@ def _written_ids(ids: Mapping[str, Any]) -> dict[str, str]:
 def _layout(images: pd.DataFrame, dataset: Dataset, sample: Path | None) -> tuple[list[str], dict[Any, str]]:
     """The header, and the id to write for each row of `images`, in order."""
     if not sample:
-        header = dataset.dialect.get("header", _DEFAULT_HEADER)
+        header = dataset.dialect.header or _DEFAULT_HEADER
         kept = [
             position
             for role, position in rle_csv.columns_of(header).items()
             if role in ("image", "runs", "class", "attributes")
         ]
-        names = (
-            images.path.map(lambda path: Path(path).name) if dataset.dialect.get("id_has_suffix") else images.image_id
-        )
+        names = images.path.map(lambda path: Path(path).name) if dataset.dialect.id_has_suffix else images.image_id
         return [header[position] for position in sorted(kept)], names.to_dict()
     header, lines = rle_csv.table(str(sample))
     rows = {photo_key(path): row for row, path in images.path.items()}

@@ -1,22 +1,23 @@
 """From resized images to rows of detections in original pixels, whichever engine runs the network."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from detection_assets.datasets.images import load_views
+from detection_assets.datasets.images import ImageFile, load_views
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.geometry.framing import Framing, Window
 from detection_assets.inference.fusion import stitch
+from detection_assets.models.detections import Detections
 from detection_assets.settings.card import PAD_VALUE, ModelCard
-from detection_assets.store.cache import in_threads
+from detection_assets.store.memos import in_threads
 
-Found = dict[str, np.ndarray]  # what `Detector.forward` gives
-Engine = Callable[[np.ndarray], Found]  # takes (batch, height, width, 3) uint8 images
+Engine = Callable[[np.ndarray], Detections[np.ndarray]]  # takes (batch, height, width, 3) uint8 images
 
 _BATCH_PIXELS = 1 << 20
 
@@ -28,11 +29,11 @@ class Picture(NamedTuple):
     window: Window  # the part of the original that the pixels show
 
 
-def load_pictures(ids: Sequence[str], paths: Sequence[str], framing: Framing) -> Iterator[list[Picture]]:
+def load_pictures(ids: Sequence[str], files: Sequence[ImageFile], framing: Framing) -> Iterator[list[Picture]]:
     """Every view of the images, a few dozen images at a time, decoded on every core."""
     step = 4 if framing.tile else 64
-    for start in range(0, len(paths), step):
-        loaded = in_threads(lambda path: load_views(path, framing), paths[start : start + step])
+    for start in range(0, len(files), step):
+        loaded = in_threads(lambda file: load_views(file, framing), files[start : start + step])
         yield [
             Picture(image_id, pixels, size, window)
             for image_id, (views, size) in zip(ids[start : start + step], loaded, strict=True)
@@ -41,7 +42,7 @@ def load_pictures(ids: Sequence[str], paths: Sequence[str], framing: Framing) ->
 
 
 def detect(
-    card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresholds: dict[str, float] | None = None
+    card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresholds: Mapping[str, float] | None = None
 ) -> pd.DataFrame:
     """Detections with the columns of the `predictions` view, and `attribute_scores` where the model has attributes.
 
@@ -51,64 +52,75 @@ def detect(
     for position, picture in enumerate(pictures):
         by_shape[card.input_shape(*picture.pixels.shape[:2])].append(position)
     floors = np.array([(thresholds or {}).get(name, 0.0) for name in card.classes])
-    parts = []
+    tables = []
+    sources = []  # each row's place in `pictures`
     for shape, positions in by_shape.items():
-        step = max(1, _BATCH_PIXELS // (shape[0] * shape[1]))
-        for start in range(0, len(positions), step):
-            own = np.array(positions[start : start + step])
-            batch = np.full((len(own), *shape, 3), PAD_VALUE, np.uint8)
-            for canvas, position in zip(batch, own, strict=True):
-                pixels = pictures[position].pixels
-                canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
-            found = _placed(card, engine(batch), [pictures[position] for position in own], floors)
-            parts.append(found | {"image": own[found["image"]]})
-    found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    found = _where(found, np.argsort(found["image"], kind="stable"))
-    table = _table(card, found, [picture.image_id for picture in pictures])
-    if card.settings.tile:
-        return stitch(table.assign(source=found["image"], cut=found["cut"]), card.max_detections)
-    return table
+        batch_size = max(1, _BATCH_PIXELS // (shape[0] * shape[1]))
+        for start in range(0, len(positions), batch_size):
+            batch_positions = np.array(positions[start : start + batch_size])
+            batch = [pictures[position] for position in batch_positions]
+            detections, cut = _in_original_pixels(card, engine(_padded(batch, shape)), batch, floors)
+            table = _table(card, detections, batch)
+            tables.append(table.assign(cut=cut) if card.tile else table)
+            sources.append(batch_positions[detections.image])
+    source = np.concatenate(sources)
+    table = tables[0]
+    if len(tables) > 1:
+        order = np.argsort(source, kind="stable")
+        table = pd.concat(tables, ignore_index=True).take(order).reset_index(drop=True)
+        source = source[order]
+    return stitch(table.assign(source=source), card.max_detections) if card.tile else table
 
 
-def _where(found: Found, rows: np.ndarray) -> Found:
-    return {name: values[rows] for name, values in found.items()}
+def _padded(pictures: Sequence[Picture], shape: tuple[int, int]) -> np.ndarray:
+    batch = np.full((len(pictures), *shape, 3), PAD_VALUE, np.uint8)
+    for canvas, picture in zip(batch, pictures, strict=True):
+        canvas[: picture.pixels.shape[0], : picture.pixels.shape[1]] = picture.pixels
+    return batch
 
 
-def _placed(card: ModelCard, found: Found, pictures: list[Picture], floors: np.ndarray) -> Found:
-    """A batch's detections that lie in their image and reach their class's floor, in original pixels."""
-    image = found["image"]
-    windows = np.array([picture.window for picture in pictures])[image]
-    sizes = np.array([picture.size for picture in pictures])[image]
-    shown = np.array([picture.pixels.shape[1::-1] for picture in pictures])[image]
-    start, end = np.tile(windows[:, :2], 2), np.tile(windows[:, 2:], 2)
-    scales = (end - start) / np.tile(shown, 2)
-    found["box"] = boxes = (found["box"] * scales + start).clip(start, end)
+def _in_original_pixels(
+    card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture], floors: np.ndarray
+) -> tuple[Detections[np.ndarray], np.ndarray]:
+    """A batch's detections that lie in their image and reach their class's floor; and which a tile's edge cuts."""
+    windows = np.array([picture.window for picture in pictures])[detections.image]
+    shown_sizes = np.array([picture.pixels.shape[1::-1] for picture in pictures])[detections.image]
+    start = np.tile(windows[:, :2], 2)
+    end = np.tile(windows[:, 2:], 2)
+    scales = (end - start) / np.tile(shown_sizes, 2)
+    boxes = (detections.box * scales + start).clip(start, end)
+    scores = detections.score
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    if card.settings.tile:
-        found["cut"], seen_better = card.framing.cut_by_tile_edge(boxes, windows, sizes)
-        found["score"], kept = np.where(found["cut"], found["score"] / 2, found["score"]), kept & ~seen_better
-    kept &= found["score"] >= floors[found["label"]]
-    found = _where(found, kept)
-    if "mask" in found:
-        frames = found.pop("mask_window") * scales[kept] + start[kept]
-        places = zip(found.pop("mask"), frames.tolist(), sizes[kept].tolist(), strict=True)
-        found["rle"] = np.array([rle.paste(mask, frame, *size[::-1]) for mask, frame, size in places], dtype=object)
-    return found
+    cut = np.zeros(len(boxes), bool)
+    if card.tile:
+        sizes = np.array([picture.size for picture in pictures])[detections.image]
+        cut, seen_better = card.framing.cut_by_tile_edge(boxes, windows, sizes)
+        scores = np.where(cut, scores / 2, scores)
+        kept &= ~seen_better
+    kept &= scores >= floors[detections.label]
+    mask_windows = None if detections.mask_window is None else detections.mask_window * scales + start
+    return replace(detections, box=boxes, score=scores, mask_window=mask_windows)[kept], cut[kept]
 
 
-def _table(card: ModelCard, found: Found, image_ids: list[str]) -> pd.DataFrame:
-    count = len(found["image"])
+def _table(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture]) -> pd.DataFrame:
+    count = len(detections.image)
+    masks: list[str | None] = [None] * count
+    if detections.mask is not None and detections.mask_window is not None:
+        places = zip(detections.mask, detections.mask_window.tolist(), detections.image.tolist(), strict=True)
+        masks = [rle.paste(mask, window, *pictures[image].size[::-1]) for mask, window, image in places]
     columns = {
-        "image_id": pd.array(image_ids, dtype=str).take(found["image"]),
-        "class_name": pd.array(card.classes, dtype=str).take(found["label"]),
-        "score": found["score"].astype(float),
-        **dict(zip(XYXY, found["box"].T, strict=True)),
+        "image_id": pd.array([picture.image_id for picture in pictures], dtype=str).take(detections.image),
+        "class_name": pd.array(card.classes, dtype=str).take(detections.label),
+        "score": detections.score.astype(float),
+        **dict(zip(XYXY, detections.box.T, strict=True)),
         "attributes": np.fromiter([[]] * count, object),
-        "rle": pd.array(found.get("rle", [None] * count), dtype=str),
+        "rle": pd.array(masks, dtype=str),
     }
-    if "attributes" in found:
-        scores = found["attributes"] * np.isin(card.classes, card.classes_with_attributes)[found["label"], None]
-        present, names = scores >= (card.attribute_thresholds or 0.5), np.array(card.attributes, dtype=object)
+    if detections.attributes is not None:
+        has_attributes = np.isin(card.classes, card.classes_with_attributes)[detections.label, None]
+        scores = np.where(has_attributes, detections.attributes, 0)
+        present = scores >= (card.attribute_thresholds or 0.5)
+        names = np.array(card.attributes, dtype=object)
         columns["attributes"] = np.fromiter((names[row].tolist() for row in present), object)
         columns["attribute_scores"] = np.fromiter(scores, object)
     return pd.DataFrame(columns, copy=False)

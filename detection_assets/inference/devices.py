@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import logging
 import platform
 import tempfile
 import time
@@ -13,8 +14,10 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from detection_assets.errors import UserError
+from detection_assets.errors import TransientError
 from detection_assets.settings.models import ModelSettings
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Hardware:
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the system, to be faulted in again: 15% of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_threshold = -1, -3
+        m_trim_threshold = -1
+        m_mmap_threshold = -3
         for option in (m_trim_threshold, m_mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 1 << 30)
 
@@ -47,7 +51,7 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     if device == "auto":
         device = "cuda" if available["cuda"] else "cpu"  # MPS is untested, so it must be asked for
     if not available.get(device):
-        raise UserError(f"The device `{device}` was asked for, but PyTorch finds none. Use `auto` or `cpu`.")
+        raise TransientError(f"The device `{device}` was asked for, but PyTorch finds none. Use `auto` or `cpu`.")
     if precision == "auto" and device == "cuda":
         capability = torch.cuda.get_device_capability()[0]
         precision = "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32"
@@ -58,17 +62,17 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
 
 
 @contextmanager
-def reserved_hardware(settings: ModelSettings, log: Callable[[str], None]) -> Iterator[Hardware]:
+def reserved_hardware(settings: ModelSettings) -> Iterator[Hardware]:
     """The hardware for one training. A GPU is held by a file lock, which the system frees if the process dies."""
     hardware = choose_hardware(settings.device, settings.precision)
     if hardware.device.type != "cuda":
         yield hardware
         return
     if settings.devices > torch.cuda.device_count():
-        raise UserError(f"`devices` is {settings.devices}, but PyTorch finds {torch.cuda.device_count()} GPUs.")
+        raise TransientError(f"`devices` is {settings.devices}, but PyTorch finds {torch.cuda.device_count()} GPUs.")
     uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
     with (
-        first_free(uuids, lambda: log("Waiting for a GPU that no other training holds")) as index,
+        first_free(uuids, lambda: logger.info("Waiting for a GPU that no other training holds")) as index,
         torch.cuda.device(index),
     ):
         yield Hardware(torch.device("cuda", index), hardware.dtype)

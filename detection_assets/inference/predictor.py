@@ -1,6 +1,6 @@
 """Using a trained model from Python."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -8,38 +8,54 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from detection_assets.datasets.images import ImageFile, image_files
 from detection_assets.datasets.photos import list_images
-from detection_assets.errors import UserError
+from detection_assets.errors import DamagedError, UserError
 from detection_assets.evaluation.thresholds import above
 from detection_assets.inference import tta
 from detection_assets.inference.detections import Engine, detect, load_pictures
 from detection_assets.inference.fusion import cluster, fuse
-from detection_assets.settings.card import Card, EnsembleCard, ModelCard, network_folders, read_card
+from detection_assets.models.detections import Detections
+from detection_assets.settings.card import (
+    CARD_FILE,
+    Card,
+    EnsembleCard,
+    ModelCard,
+    network_folders,
+    read_card,
+    read_network_card,
+)
 
 ONNX_FILE = "model.onnx"
+WEIGHTS_FILE = "weights.safetensors"
+LAST_WEIGHTS_FILE = "last.safetensors"  # only where the best epoch was not the last
 
 EngineName = Literal["auto", "onnx", "torch"]
-Finder = Callable[[list[str], list[str], dict[str, float]], pd.DataFrame]  # takes image ids, paths and thresholds
+Thresholds = Mapping[str, float]
+Finder = Callable[[list[str], list[ImageFile], Thresholds], pd.DataFrame]  # takes image ids and their files
+
+_IMAGES_A_PASS = 64
 
 
 class Predictor:
     """A model's folder, ready to predict: a champion, an export or a model artifact.
 
     With `engine="auto"`, an export runs through ONNX Runtime, which needs no PyTorch, unless `device` names a GPU.
-    `last_epoch` takes a model artifact's final weights in place of its best.
+    `last_epoch` takes a model's final weights in place of its best.
     """
 
     def __init__(
         self, folder: str | Path, *, engine: EngineName = "auto", device: str = "auto", last_epoch: bool = False
     ) -> None:
         folder = Path(folder).resolve()  # once, so that a promotion cannot mix two models' files
-        if not (folder / "card.json").is_file():
-            raise UserError(f"{folder} is not a model's folder: it has no card.json.")
-        self.card, finders = read_card(folder), []
+        if not (folder / CARD_FILE).is_file():
+            raise UserError(f"{folder} is not a model's folder: it has no {CARD_FILE}.")
+        self.card = read_card(folder)
+        finders = []
         for network in network_folders(folder):
-            card = ModelCard.read(network)
-            passes = tta.passes(card, _engine(card, network, engine, device, last_epoch))
-            finders.append(_fused(card, [partial(_find, *each) for each in passes], [1.0] * len(passes)))
+            card = read_network_card(network)
+            passes = tta.passes(card, load_engine(card, network, engine, device, last_epoch))
+            finders.append(_fused(card, [partial(_find, *one_pass) for one_pass in passes], [1.0] * len(passes)))
         weights = list(self.card.weights.values()) if isinstance(self.card, EnsembleCard) else [1.0]
         self._find = _fused(self.card, finders, weights)
 
@@ -52,43 +68,27 @@ class Predictor:
         self,
         images: pd.DataFrame,
         *,
-        min_score: float | None = None,
+        min_score: float | Thresholds | None = None,
         advance: Callable[[int], None] = lambda done: None,
     ) -> pd.DataFrame:
-        """The same for rows of `image_id` and `path`. `advance` hears how many more images are done."""
-        thresholds = self.card.score_thresholds if min_score is None else dict.fromkeys(self.card.classes, min_score)
-        ids, paths, tables = images.image_id.tolist(), images.path.tolist(), []
-        for start in range(0, len(ids), 64):
-            tables.append(self._find(ids[start : start + 64], paths[start : start + 64], thresholds))
-            advance(len(ids[start : start + 64]))
+        """The same for rows of `image_id` and `path`, whose files are checked if they have a `content_hash`.
+
+        `min_score` may be given by class. `advance` hears how many more images are done.
+        """
+        thresholds = self.card.score_thresholds if min_score is None else min_score
+        if not isinstance(thresholds, Mapping):
+            thresholds = dict.fromkeys(self.card.classes, thresholds)
+        ids = images.image_id.tolist()
+        files = image_files(images)
+        tables = []
+        for start in range(0, len(ids), _IMAGES_A_PASS):
+            rows = slice(start, start + _IMAGES_A_PASS)
+            tables.append(self._find(ids[rows], files[rows], thresholds))
+            advance(len(ids[rows]))
         return _joined(tables)
 
 
-def _find(
-    card: ModelCard, engine: Engine, ids: list[str], paths: list[str], thresholds: dict[str, float]
-) -> pd.DataFrame:
-    found = _joined([detect(card, engine, each, thresholds) for each in load_pictures(ids, paths, card.framing)])
-    return found.drop(columns="attribute_scores") if card.attributes else found
-
-
-def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
-    return tables[0] if len(tables) == 1 else pd.concat(tables, ignore_index=True)
-
-
-def _fused(card: Card, finders: Sequence[Finder], weights: Sequence[float]) -> Finder:
-    def find(ids: list[str], paths: list[str], thresholds: dict[str, float]) -> pd.DataFrame:
-        found = fuse(cluster([finder(ids, paths, {}) for finder in finders]), weights, card.max_detections)
-        # An ensemble gives only what all of its members give.
-        if not card.masks:
-            found["rle"] = pd.array([None] * len(found), dtype=str)
-        if not card.attributes:
-            found["attributes"] = np.fromiter([[]] * len(found), object)
-        return found[above(found, thresholds)].reset_index(drop=True) if thresholds else found
-
-    return find if len(finders) > 1 else finders[0]
-
-
-def _engine(card: ModelCard, folder: Path, name: EngineName, device: str, last_epoch: bool) -> Engine:
+def load_engine(card: ModelCard, folder: Path, name: EngineName, device: str, last_epoch: bool) -> Engine:
     exported = (folder / ONNX_FILE).exists()
     if name == "onnx" and not exported:
         raise UserError(f"{folder} has no {ONNX_FILE}; this model is served through PyTorch.")
@@ -98,23 +98,52 @@ def _engine(card: ModelCard, folder: Path, name: EngineName, device: str, last_e
     from detection_assets.inference.torch_engine import load_detector, torch_engine
     from detection_assets.models.folding import fold_norms
 
-    last = folder / "last.safetensors"
-    detector = load_detector(card, last if last_epoch and last.exists() else folder / "weights.safetensors")
+    last = folder / LAST_WEIGHTS_FILE
+    detector = load_detector(card, last if last_epoch and last.exists() else folder / WEIGHTS_FILE)
     fold_norms(detector)
     return torch_engine(detector, choose_hardware(device, "float32"))  # so that results do not depend on the machine
 
 
 def onnx_engine(path: Path) -> Engine:
     import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidProtobuf
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     # Spinning threads would starve the decoders and the post-processing.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except (Fail, InvalidArgument, InvalidProtobuf) as error:
+        raise DamagedError(f"{path} cannot be loaded: {error}") from None
     names = [output.name for output in session.get_outputs()]
 
-    def run(images: np.ndarray) -> dict[str, np.ndarray]:
-        return dict(zip(names, session.run(None, {"images": images}), strict=True))
+    def run(images: np.ndarray) -> Detections[np.ndarray]:
+        return Detections(**dict(zip(names, session.run(None, {"images": images}), strict=True)))
 
     return run
+
+
+def _find(
+    card: ModelCard, engine: Engine, ids: list[str], files: list[ImageFile], thresholds: Thresholds
+) -> pd.DataFrame:
+    batches = load_pictures(ids, files, card.framing)
+    detections = _joined([detect(card, engine, pictures, thresholds) for pictures in batches])
+    return detections.drop(columns="attribute_scores") if card.attributes else detections
+
+
+def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    return tables[0] if len(tables) == 1 else pd.concat(tables, ignore_index=True)
+
+
+def _fused(card: Card, finders: Sequence[Finder], weights: Sequence[float]) -> Finder:
+    def find(ids: list[str], files: list[ImageFile], thresholds: Thresholds) -> pd.DataFrame:
+        detections = fuse(cluster([finder(ids, files, {}) for finder in finders]), weights, card.max_detections)
+        # An ensemble gives only what all of its members give.
+        if not card.masks:
+            detections["rle"] = pd.array([None] * len(detections), dtype=str)
+        if not card.attributes:
+            detections["attributes"] = np.fromiter([[]] * len(detections), object)
+        return detections[above(detections, thresholds)].reset_index(drop=True) if thresholds else detections
+
+    return find if len(finders) > 1 else finders[0]

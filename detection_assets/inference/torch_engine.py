@@ -4,25 +4,34 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
 from torch import Tensor
 
+from detection_assets.errors import DamagedError
 from detection_assets.inference.detections import Engine
 from detection_assets.inference.devices import Hardware
 from detection_assets.models.base import Detector
-from detection_assets.models.kinds import KINDS
+from detection_assets.models.detections import Detections
+from detection_assets.models.kinds import detector_class
 from detection_assets.settings.card import ModelCard
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+def serialised(tensors: dict[str, Tensor]) -> bytes:
     # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    save_file(copies, path, metadata)
+    return save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()})
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.write_bytes(serialised(tensors))
 
 
 def load_detector(card: ModelCard, weights: Path) -> Detector:
-    detector = KINDS[card.settings.kind](card)
-    detector.load_state_dict(load_file(weights))
+    detector = detector_class(card.kind)(card)
+    try:
+        detector.load_state_dict(load_file(weights))
+    except (SafetensorError, FileNotFoundError) as error:
+        raise DamagedError(f"{weights} cannot be loaded: {error}") from None
     return detector.eval()
 
 
@@ -38,9 +47,9 @@ def as_input(images: Tensor) -> Tensor:
 def torch_engine(detector: Detector, hardware: Hardware, *, boxes_only: bool = False) -> Engine:
     place(detector, hardware.device)
 
-    def run(images: np.ndarray) -> dict[str, np.ndarray]:
+    def run(images: np.ndarray) -> Detections[np.ndarray]:
         with torch.no_grad(), hardware.autocast():
-            found = detector(as_input(torch.from_numpy(images).to(hardware.device)), boxes_only=boxes_only)
-        return {name: values.cpu().numpy() for name, values in found.items()}
+            detections = detector(as_input(torch.from_numpy(images).to(hardware.device)), boxes_only=boxes_only)
+        return detections.map(lambda values: values.cpu().numpy())
 
     return run

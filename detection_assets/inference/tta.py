@@ -1,30 +1,44 @@
 """Test-time augmentation: the flips and scales at which a model predicts."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from detection_assets.inference.detections import Engine, Found
+from detection_assets.inference.detections import Engine
+from detection_assets.models.detections import Detections
 from detection_assets.settings.card import STRIDE, ModelCard
 
-SCALES = (0.8, 1.25)  # within the zoom that training shows
+# Both lie within the zoom that training shows.
+SMALLER = 0.8
+LARGER = 1.25
 
 
 def passes(card: ModelCard, engine: Engine) -> list[tuple[ModelCard, Engine]]:
-    """The plain pass and, with `tta`, those changes that the model was trained on and its input allows."""
-    learnt = card.settings.augment if card.settings.tta else []
-    engines = [engine, _mirrored(engine)] if "flip" in learnt else [engine]
-    found = [(card, each) for each in engines]
-    if "zoom" in learnt and not card.square_input:
-        for scale, each in zip(SCALES, (engines[-1], engine), strict=True):
-            size = round(card.image_size * scale / STRIDE) * STRIDE
-            found.append((card.model_copy(update={"image_size": size}), each))
-    return found
+    """The plain pass, and those of the card's `tta` that its input allows."""
+    mirrored = _mirrored(engine) if "flip" in card.tta else None
+    chosen = [(card, engine)]
+    if mirrored:
+        chosen.append((card, mirrored))
+    if "zoom" in card.tta and not card.square_input:
+        chosen += [(_scaled(card, SMALLER), mirrored or engine), (_scaled(card, LARGER), engine)]
+    return chosen
+
+
+def _scaled(card: ModelCard, scale: float) -> ModelCard:
+    return card.model_copy(update={"image_size": round(card.image_size * scale / STRIDE) * STRIDE})
 
 
 def _mirrored(engine: Engine) -> Engine:
-    def run(images: np.ndarray) -> Found:
-        found, width = engine(np.ascontiguousarray(images[:, :, ::-1])), images.shape[2]
-        for name in found.keys() & {"box", "mask_window"}:
-            found[name] = found[name][:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]
-        return found | ({"mask": found["mask"][:, :, ::-1]} if "mask" in found else {})
+    def run(images: np.ndarray) -> Detections[np.ndarray]:
+        width = images.shape[2]
+
+        def flipped(boxes: np.ndarray) -> np.ndarray:
+            return boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]
+
+        detections = engine(np.ascontiguousarray(images[:, :, ::-1]))
+        detections = replace(detections, box=flipped(detections.box))
+        if detections.mask is None or detections.mask_window is None:
+            return detections
+        return replace(detections, mask=detections.mask[:, :, ::-1], mask_window=flipped(detections.mask_window))
 
     return run

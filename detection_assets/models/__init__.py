@@ -1,1 +1,1 @@
-"""One package a kind of detector, behind the `Detector` protocol."""
+"""One package a kind of detector: its settings, which need no PyTorch, and its `Detector`."""

@@ -10,21 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detection_assets.errors import UserError
-from detection_assets.settings.card import ModelCard
+from detection_assets.errors import TransientError, UserError
+from detection_assets.models.backbone_settings import BackboneSettings, BackboneSpec
 
 FROZEN_STRIDE = 4
+BACKBONE_RATE = 0.12  # of the learning rate, where the backbone is pretrained
 
 # timm warns that the classifier's weights go unused, as they always do here.
 logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
 
 
-def download_error(name: str, error: Exception) -> UserError:
-    return UserError(
+def download_error(name: str, error: Exception) -> TransientError:
+    return TransientError(
         f"The pretrained weights of `{name}` could not be loaded ({type(error).__name__}: {str(error)[:200]}).\n"
         "Run once with network access, which caches them; or name this `backbone` and set `weights:` to a local "
         ".safetensors file; or choose another; or set `pretrained: false` to start from random weights."
     )
+
+
+def backbone_rate_shares(backbone: nn.Module, spec: BackboneSpec) -> dict[Tensor, float]:
+    return dict.fromkeys(backbone.parameters(), BACKBONE_RATE) if spec.pretrained else {}
 
 
 def needs_square_input(name: str) -> bool:
@@ -47,33 +52,39 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, card: ModelCard, strides: Sequence[int], *, pretrained: bool) -> None:
+    def __init__(
+        self, spec: BackboneSpec, image_size: int, strides: Sequence[int], start: BackboneSettings | None
+    ) -> None:
         super().__init__()
-        name, config = card.settings.backbone, _config(card.settings.backbone)
+        name = spec.backbone
+        config = _config(name)
+        pretrained = start is not None and start.pretrained
         options: dict[str, Any] = {"features_only": True}
         self.side = None
         if needs_square_input(name):
             patch = 14 if "patch14" in name else 32
-            self.side = options["img_size"] = round(card.image_size / patch) * patch
-        if card.settings.weights and pretrained:
-            options["pretrained_cfg_overlay"] = {"file": str(card.settings.weights), "custom_load": False}
+            self.side = options["img_size"] = round(image_size / patch) * patch
+        if start and start.weights:
+            options["pretrained_cfg_overlay"] = {"file": str(start.weights), "custom_load": False}
         try:
             body: Any = timm.create_model(name, pretrained=pretrained, **options)
         except Exception as error:  # the hub's client raises many kinds
             raise (
                 download_error(name, error) if pretrained else UserError(f"timm cannot build `{name}`: {error}")
             ) from None
-        self.body, reductions = body, body.feature_info.reduction()
+        self.body = body
+        reductions = body.feature_info.reduction()
 
         def nearest(stride: int) -> int:
             return min(range(len(reductions)), key=lambda level: (abs(math.log(reductions[level] / stride)), -level))
 
-        self.strides, self.levels = list(strides), [nearest(stride) for stride in strides]
+        self.strides = list(strides)
+        self.levels = [nearest(stride) for stride in strides]
         self.channels = [body.feature_info.channels()[level] for level in self.levels]
         self.register_buffer("mean", 255 * torch.tensor(config.mean if config else [0.5] * 3).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(config.std if config else [0.25] * 3).view(1, 3, 1, 1))
-        self.keeps_statistics = card.settings.pretrained
-        if card.settings.pretrained and reductions[0] <= FROZEN_STRIDE:
+        self.keeps_statistics = spec.pretrained
+        if spec.pretrained and reductions[0] <= FROZEN_STRIDE:
             self._freeze_through(nearest(FROZEN_STRIDE))
 
     def _freeze_through(self, level: int) -> None:

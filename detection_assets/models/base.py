@@ -2,19 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detection_assets.models.design import ObjectShapes
+from detection_assets.models.detections import Detections
 from detection_assets.settings.card import ModelCard
 from detection_assets.settings.models import ModelSettings
 
 MASK_SIDE = 56  # of a label's mask, stored over its own box
 LEAST_VISIBLE = 0.25  # an object with less of its box in view is background
-BACKBONE_RATE = 0.12  # of the learning rate, where the backbone is pretrained
+
+Losses = dict[str, Tensor]  # scalars, by name; their sum is minimised
+SettingsT = TypeVar("SettingsT", bound=ModelSettings)
 
 
 class Objects(NamedTuple):
@@ -29,10 +33,10 @@ class Objects(NamedTuple):
 
 @dataclass(frozen=True)
 class Targets:
-    """A batch's labels, padded to (images, slots, …), in input pixels."""
+    """A batch's labels, padded to (images, objects, …), in input pixels."""
 
     boxes: Tensor  # xyxy, clipped to what is visible
-    valid: Tensor
+    valid: Tensor  # false for padding
     frames: Tensor  # where each mask's corners lie: unclipped, and with x1 > x2 when flipped
     rows: Tensor  # into `objects`
     objects: Objects
@@ -44,70 +48,91 @@ class Targets:
     def of_images(self, images: slice) -> Self:
         return replace(self, **{name: getattr(self, name)[images] for name in ("boxes", "valid", "frames", "rows")})
 
-    def masks_in(self, images: Tensor, slots: Tensor, windows: Tensor, side: int) -> Tensor:
-        """The masks of the objects at (images, slots), each seen through an xyxy window, as (n, side, side)."""
-        frames = self.frames[images, slots]
+    def masks_in(self, images: Tensor, gt_idxs: Tensor, windows: Tensor, side: int) -> Tensor:
+        """The masks of the objects at (images, gt_idxs), each seen through an xyxy window, as (n, side, side)."""
+        frames = self.frames[images, gt_idxs]
         steps = (torch.arange(side, device=windows.device) + 0.5) / side
         points = torch.lerp(windows[:, :2, None], windows[:, 2:, None], steps)
         extent = (frames[:, 2:] - frames[:, :2])[..., None]
         xs, ys = (2 * (points - frames[:, :2, None]) / torch.where(extent == 0, 1, extent) - 1).unbind(1)
         grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)
-        masks = self.objects.masks[self.rows[images, slots]].float()
+        masks = self.objects.masks[self.rows[images, gt_idxs]].float()
         return functional.grid_sample(masks[:, None], grid, align_corners=False)[:, 0]
 
 
-class Detector(nn.Module, ABC):
+class CellTargets(NamedTuple):
+    """What the cells of a grid are taught, for a batch of unaugmented images."""
+
+    values: Tensor  # (images, …), in the kind's own encoding
+    owners: Tensor  # (images, cells): the object that each cell learns, by its place in its image, or -1
+    cell_boxes: Tensor  # (cells, 4) xyxy, in input pixels
+
+
+@dataclass(frozen=True)
+class Design:
+    """A kind's part of the card."""
+
+    network: dict[str, Any] = field(default_factory=dict)  # JSON values, from which the detector is built
+    square_input: bool = False  # images are padded to `image_size` squared, and not to a multiple of 32
+
+
+class ClassRows(NamedTuple):
+    """Where the classes lie along a tensor's first axis."""
+
+    first: int = 0
+    per_class: int = 1
+
+
+class Detector(nn.Module, ABC, Generic[SettingsT]):
     """A network with its targets, loss and decoding. Images are (batch, 3, height, width) RGB, from 0 to 255."""
 
-    predicts_instances: ClassVar[bool] = True  # masks and attributes
-    fixed_shapes: ClassVar[bool] = True  # a training step can be replayed as a CUDA graph
-    exports_to_onnx: ClassVar[bool] = True
-    uses_muon: ClassVar[bool] = True
-    starts_small: ClassVar[bool] = False  # it trains on shrunken images at first
+    fixed_shapes: ClassVar[bool] = False  # a training step can be replayed as a CUDA graph
+    exports_to_onnx: ClassVar[bool] = False
+    uses_muon: ClassVar[bool] = False  # for its dense convolutions; all else takes AdamW
+    progressive_resizing: ClassVar[bool] = False  # it trains on shrunken images at first
 
-    backbone: nn.Module
+    def __init__(self, card: ModelCard, start: SettingsT | None = None) -> None:
+        """Build the network from the card alone.
 
-    @abstractmethod
-    def __init__(self, card: ModelCard, *, pretrained: bool = False) -> None:
+        `start` is given for a cold start, and the pretrained weights that it names are then loaded. Without it,
+        the caller loads every weight.
+        """
         super().__init__()
         self.card = card
 
-    @abstractmethod
-    def loss(self, images: Tensor, targets: Targets) -> Tensor:
-        """The batch's loss, in float32 even under autocast."""
+    @staticmethod
+    def design(settings: SettingsT, shapes: ObjectShapes) -> Design:
+        """What the card must record for `__init__` to build this network."""
+        return Design()
 
     @abstractmethod
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> dict[str, Tensor]:
-        """Detections after NMS, a row each: `image` (its place in the batch), `box`, `score` and `label`.
+    def losses(self, images: Tensor, targets: Targets) -> Losses:
+        """The terms of the batch's loss, in float32 even under autocast."""
 
-        A model with masks adds `mask` (probabilities over `mask_window`), and one with attributes `attributes`.
-        """
+    @abstractmethod
+    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
+        """Detections after NMS, with masks and attributes if the card has them and `boxes_only` is off."""
 
     @staticmethod
-    @abstractmethod
-    def design(settings: ModelSettings) -> dict[str, Any]:
-        """The fields of its card that the settings decide, whatever the data."""
-
-    @staticmethod
-    def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """The cell-grid targets of a batch, if it has a grid, and which (image, slot) objects they represent."""
-        return targets.boxes.new_zeros(len(targets.boxes), 0), targets.valid
+    def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> CellTargets | None:
+        """None for a kind without a grid. `shape` is the input's height and width."""
+        return None
 
     def rate_shares(self) -> dict[Tensor, float]:
         """The parameters that learn at other than the full rate."""
-        return dict.fromkeys(self.backbone.parameters(), BACKBONE_RATE) if self.card.settings.pretrained else {}
+        return {}
 
-    def class_rows(self) -> dict[str, tuple[int, int]]:
-        """The tensors whose first axis runs over the classes: for each, the first class's row and the rows a class."""
+    def class_rows(self) -> dict[str, ClassRows]:
+        """The tensors whose first axis runs over the classes. A warm start moves their rows with their classes."""
         return {}
 
 
-def carry_rows(
-    old: Tensor, before: Sequence[str], new: Tensor, after: Sequence[str], first: int = 0, rows: int = 1
-) -> None:
+def carry_rows(old: Tensor, before: Sequence[str], new: Tensor, after: Sequence[str], layout: ClassRows) -> None:
     """Copy each label's rows to where it now stands, and the rows of no label too."""
+    first, per_class = layout
     new[:first] = old[:first]
-    new[first + rows * len(after) :] = old[first + rows * len(before) :]
+    new[first + per_class * len(after) :] = old[first + per_class * len(before) :]
     for label in set(before) & set(after):
-        source, target = (first + rows * labels.index(label) for labels in (before, after))
-        new[target : target + rows] = old[source : source + rows]
+        source = first + per_class * before.index(label)
+        target = first + per_class * after.index(label)
+        new[target : target + per_class] = old[source : source + per_class]

@@ -1,41 +1,64 @@
-"""The table of detectors, and sizing one to a dataset."""
+"""The table of kinds, ours and other packages'. Nothing outside `models` names one."""
 
-import numpy as np
+from functools import cache
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Annotated, Any
 
-from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.images import DECODING
-from detection_assets.datasets.profile import framing_for, object_sides
-from detection_assets.geometry.boxes import round_up
-from detection_assets.models.base import Detector
-from detection_assets.models.grid.detector import Grid
-from detection_assets.models.huggingface.detector import HuggingFace
-from detection_assets.models.mask_rcnn.detector import MaskRcnn
-from detection_assets.models.yolo_v1.detector import YoloV1
-from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import NetworkSettings
+from pydantic import PlainValidator, SerializeAsAny, ValidationInfo
 
-KINDS: dict[str, type[Detector]] = {"grid": Grid, "yolo_v1": YoloV1, "mask_rcnn": MaskRcnn, "huggingface": HuggingFace}
+from detection_assets.errors import UserError, load_plugin
+from detection_assets.models.ensemble import ENSEMBLE, EnsembleSettings
+from detection_assets.models.grid.settings import GridSettings
+from detection_assets.models.huggingface.settings import HuggingFaceSettings
+from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
+from detection_assets.models.yolo_v1.settings import YoloV1Settings
+from detection_assets.settings.models import ModelSettings
+
+if TYPE_CHECKING:
+    from detection_assets.models.base import Detector
+
+ENTRY_POINTS = "detection_assets.models"
+DEFAULT_KIND = "grid"
+
+_BUILT_IN: dict[str, type[ModelSettings]] = {
+    "grid": GridSettings,
+    "yolo_v1": YoloV1Settings,
+    "mask_rcnn": MaskRcnnSettings,
+    "huggingface": HuggingFaceSettings,
+}
 
 
-def design_card(settings: NetworkSettings, train: Dataset) -> ModelCard:
-    """The model that `settings` ask for, with the classes, outputs and sizes that the training split calls for."""
-    objects = train.objects_with_images()
-    objects = objects[~objects.is_crowd]
-    image_size = framing_for(settings, train).image_size
-    instances = KINDS[settings.kind].predicts_instances
-    described = objects[(objects.attributes.map(len) > 0) & (instances and settings.attributes)]
-    classes, attributes = set(objects.class_name), set(described.attributes.explode())
-    flat, usual, tall = np.quantile((objects.y2 - objects.y1) / (objects.x2 - objects.x1), [0.1, 0.5, 0.9])
-    return ModelCard(
-        settings=settings,
-        image_size=image_size,
-        classes=[name for name in train.classes if name in classes],
-        masks=instances and settings.masks and train.has_masks,
-        attributes=[name for name in train.attribute_ids if name in attributes],
-        classes_with_attributes=sorted(set(described.class_name)),
-        max_detections=max(100, round_up(2 * objects.image_id.value_counts().max(), 100)),
-        object_sides=np.quantile(object_sides(objects, settings.tile) * image_size, [0.05, 0.98]).round(1).tolist(),
-        object_aspects=[round(float(aspect), 2) for aspect in (min(flat, usual / 1.5), usual, max(tall, usual * 1.5))],
-        decoding=DECODING,
-        **KINDS[settings.kind].design(settings.sized(gpu=False)),
-    )
+def kind_names() -> list[str]:
+    """The kinds that are trained, which is all but the ensemble."""
+    return list(dict.fromkeys([*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+
+
+@cache
+def settings_class(kind: str) -> type[ModelSettings]:
+    """Another package's kind is imported only when a project or a card names it."""
+    if kind in _BUILT_IN:
+        return _BUILT_IN[kind]
+    for entry in entry_points(group=ENTRY_POINTS, name=kind):
+        return load_plugin(entry)
+    raise UserError(f"No installed package has the kind of model `{kind}`.")
+
+
+def detector_class(kind: str) -> "type[Detector]":
+    return settings_class(kind).detector()
+
+
+def _parse_by_kind(values: Any, info: ValidationInfo) -> ModelSettings | EnsembleSettings:
+    if isinstance(values, ModelSettings | EnsembleSettings):
+        return values
+    if not isinstance(values, dict | None):
+        raise ValueError("a model is a mapping of its settings")
+    values = {"kind": DEFAULT_KIND} | (values or {})
+    if values["kind"] == ENSEMBLE:
+        return EnsembleSettings.model_validate(values)
+    if str(values["kind"]) not in _BUILT_IN and values["kind"] not in kind_names():
+        kinds = ", ".join(map(repr, [*kind_names(), ENSEMBLE]))
+        raise ValueError(f"there is no `kind` {values['kind']!r}; the kinds are {kinds}")
+    return settings_class(values["kind"]).model_validate(values, context=info.context)
+
+
+AnyModelSettings = Annotated[ModelSettings | EnsembleSettings, PlainValidator(_parse_by_kind), SerializeAsAny()]

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detection_assets.models.base import Targets
-from detection_assets.settings.card import ModelCard
 
 
 def conv(
@@ -37,10 +36,10 @@ def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
 class AttributeHead(nn.Module):
     """Multi-label attributes from a feature vector an object."""
 
-    def __init__(self, card: ModelCard, features: int) -> None:
+    def __init__(self, in_features: int, num_attributes: int) -> None:
         super().__init__()
-        self.hidden = nn.Linear(features, 128)
-        self.logits = nn.Linear(128, len(card.attributes))
+        self.hidden = nn.Linear(in_features, 128)
+        self.logits = nn.Linear(128, num_attributes)
         nn.init.constant_(self.logits.bias, -2)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -48,9 +47,10 @@ class AttributeHead(nn.Module):
 
     def loss(self, features: Tensor, targets: Targets, rows: Tensor, weights: Tensor) -> Tensor:
         """Objects whose attributes are unknown stay out of it."""
-        wanted = targets.objects.attributes[rows].float()
-        losses = functional.binary_cross_entropy_with_logits(self(features), wanted, reduction="none")
+        gt_attributes = targets.objects.attributes[rows].float()
+        losses = functional.binary_cross_entropy_with_logits(self(features), gt_attributes, reduction="none")
         # Between a sum and a mean, so that 3 attributes and 300 both get a useful share of the gradient.
         return (
-            weighted_mean(losses.sum(dim=1), weights * targets.objects.attributes_known[rows]) / wanted.shape[1] ** 0.5
+            weighted_mean(losses.sum(dim=1), weights * targets.objects.attributes_known[rows])
+            / gt_attributes.shape[1] ** 0.5
         )

@@ -4,27 +4,25 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
+from detection_assets.models.detections import Detections
+
 MIN_SCORE = 0.01  # what lies below adds almost nothing to AP
 NMS_IOU = 0.6
 
 
-def select(boxes: Tensor, scores: Tensor, limit: int) -> tuple[dict[str, Tensor], Tensor]:
+def select(boxes: Tensor, scores: Tensor, limit: int) -> tuple[Detections[Tensor], Tensor]:
     """Up to `limit` detections an image from (batch, cells, 4) boxes and (batch, cells, classes) scores.
 
-    Returns them as `Detector.forward` does, and the cell that each came from.
+    Also returns the cell that each came from.
     """
     classes = scores.shape[2]
     flat = scores.flatten(1)
     scores, places = flat.topk(torch.sym_min(5 * limit, flat.shape[1]), dim=1)
-    cells, labels = places // classes, places % classes
+    cells = places // classes
+    labels = places % classes
     boxes = boxes.gather(1, cells[..., None].expand(-1, -1, 4))
     image, kept = (_suppress_in_onnx if torch.onnx.is_in_onnx_export() else _suppress)(boxes, scores, labels, limit)
-    return {
-        "image": image,
-        "box": boxes[image, kept],
-        "score": scores[image, kept],
-        "label": labels[image, kept],
-    }, cells[image, kept]
+    return Detections(image, boxes[image, kept], scores[image, kept], labels[image, kept]), cells[image, kept]
 
 
 def _suppress(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> tuple[Tensor, Tensor]:
@@ -33,7 +31,7 @@ def _suppress(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> tupl
         batched_nms(boxes[image, :count], scores[image, :count], labels[image, :count], NMS_IOU)[:limit]
         for image, count in enumerate(counts)
     ]
-    return torch.cat([torch.full_like(own, image) for image, own in enumerate(kept)]), torch.cat(kept)
+    return torch.cat([torch.full_like(rows, image) for image, rows in enumerate(kept)]), torch.cat(kept)
 
 
 def _suppress_in_onnx(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """What every asset shares: its key, its dataset's lock, readable failures and versioned results."""
 
-import errno
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,12 @@ from typing import Any
 import dagster as dg
 
 from detection_assets.errors import UserError
-from detection_assets.pipeline.data import DatasetStages
+from detection_assets.logs import forwarding
+from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.reports.drawing import data_url
 from detection_assets.reports.pages import markdown_table
-from detection_assets.store.artifacts import Artifact
+from detection_assets.store.atomic import explaining_full_disk
+from detection_assets.store.stage import Artifact
 
 Body = Callable[[dg.AssetExecutionContext], Any]
 
@@ -20,42 +21,37 @@ def identifier(name: str) -> str:
     return name.replace("-", "_")
 
 
-def lock_key(data: DatasetStages) -> str:
-    return f"{identifier(data.name)}_lock"
+def lock_key(dataset: DatasetPipeline) -> str:
+    return f"{identifier(dataset.name)}_lock"
 
 
-def explaining(body: Body, context: dg.AssetExecutionContext) -> Any:
-    """Run an asset's body. A fault that the user can mend fails the step with its message alone."""
+def explaining(body: Body, context: dg.AssetExecutionContext, output: Path) -> Any:
+    """Run an asset's body, logging to its step. A fault that the user can mend fails it with its message alone."""
     try:
-        return body(context)
+        with forwarding(context.log), explaining_full_disk(output):
+            return body(context)
     except UserError as error:
         message = str(error)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        message = (
-            "The `output` folder's disk is full. Nothing that was published is harmed: free some space and run again."
-        )
     raise dg.Failure(message, allow_retries=False)
 
 
 def stage_asset(
-    data: DatasetStages, stage: str, deps: Sequence[str], kinds: set[str], **options: Any
+    dataset: DatasetPipeline, stage: str, deps: Sequence[str], kinds: set[str], **options: Any
 ) -> Callable[[Body], dg.AssetsDefinition]:
     """Make `<dataset>/<stage>` from a function, whose docstring describes it. `deps` are stages of the same dataset."""
 
     def decorate(body: Body) -> dg.AssetsDefinition:
         @dg.asset(
-            key=[data.name, *stage.split("/")],
-            deps=[dg.AssetKey([data.name, *dep.split("/")]) for dep in deps],
+            key=[dataset.name, *stage.split("/")],
+            deps=[dg.AssetKey([dataset.name, *dep.split("/")]) for dep in deps],
             description=" ".join((body.__doc__ or "").split()),
-            group_name=identifier(data.name),
+            group_name=identifier(dataset.name),
             kinds=kinds,
-            required_resource_keys={lock_key(data)},
+            required_resource_keys={lock_key(dataset)},
             **options,
         )
         def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
-            return explaining(body, context)
+            return explaining(body, context, dataset.store.root)
 
         return asset
 
@@ -63,10 +59,14 @@ def stage_asset(
 
 
 def result(
-    artifact: Artifact, *facts: str, checks: Sequence[dg.AssetCheckResult] = (), **metadata: Any
+    artifact: Artifact,
+    *facts: str,
+    checks: Sequence[dg.AssetCheckResult] = (),
+    data_version: str | None = None,
+    **metadata: Any,
 ) -> dg.MaterializeResult:
-    """An artifact's materialisation, showing the named `facts`. Its fingerprint is the data version."""
-    shown = {name: artifact.facts[name] for name in facts if name in artifact.facts} | metadata
+    """An artifact's materialisation, showing the named `facts`. By default, its key is the data version."""
+    shown = {name: getattr(artifact.facts, name) for name in facts} | metadata
     if "rows" in shown:
         shown["dagster/row_count"] = shown.pop("rows")
     shown |= {"reused": artifact.reused, "folder": artifact.folder}
@@ -75,7 +75,8 @@ def result(
         for name, value in shown.items()
         if value is not None
     }
-    return dg.MaterializeResult(data_version=dg.DataVersion(artifact.version), metadata=metadata, check_results=checks)
+    version = dg.DataVersion(data_version or artifact.key)
+    return dg.MaterializeResult(data_version=version, metadata=metadata, check_results=checks)
 
 
 def table(rows: Sequence[dict[str, Any]]) -> dg.MetadataValue | None:

@@ -4,63 +4,60 @@ from typing import Any
 
 import dagster as dg
 
-from detection_assets.datasets.audit import CHECKS
+from detection_assets.datasets.audit import CHECKS, Finding
 from detection_assets.orchestration import webhook
 from detection_assets.orchestration.building import picture, result, stage_asset, table
-from detection_assets.pipeline import publishing, unlabelled
+from detection_assets.pipeline import outputs
 from detection_assets.pipeline.champion import promote_best
-from detection_assets.pipeline.data import DatasetStages, findings_of
+from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.pruning import prune
-from detection_assets.release.registry import Registry
 from detection_assets.reports.pages import markdown_text
 from detection_assets.reports.profile_report import problem_summary
+from detection_assets.stages.reports import SUMMARY_FILE
+from detection_assets.stages.training import PREVIEW_FILE
+from detection_assets.state.history import History
+from detection_assets.state.registry import Registry
 from detection_assets.store.tables import SPLITS
 
 Context = dg.AssetExecutionContext
 
 
-def data_assets(data: DatasetStages) -> list[dg.AssetsDefinition]:
-    @stage_asset(data, "files", [], {"parquet"})
+def data_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
+    @stage_asset(dataset, "files", [], {"parquet"})
     def files(context: Context) -> dg.MaterializeResult:
         """Every input file, with its content hash."""
-        artifact = data.files()
-        return result(
-            artifact, "format", "photos", "label_files", rows=artifact.facts["photos"] + artifact.facts["label_files"]
-        )
+        artifact = dataset.files()
+        rows = artifact.facts.photos + artifact.facts.label_files
+        return result(artifact, "format", "photos", "label_files", rows=rows)
 
-    @stage_asset(data, "annotations", ["files"], {"parquet"})
+    @stage_asset(dataset, "annotations", ["files"], {"parquet"})
     def annotations(context: Context) -> dg.MaterializeResult:
         """The labels as written, in one schema, and the problems found in reading them."""
-        artifact = data.annotations()
-        return result(artifact, "format", "images", "problems", rows=artifact.facts["objects"])
+        artifact = dataset.annotations()
+        label_format = dataset.listed_files().facts.format
+        return result(artifact, "images", "problems", format=label_format, rows=artifact.facts.objects)
 
-    @stage_asset(data, "masks", ["annotations"], {"numpy", "parquet"})
+    @stage_asset(dataset, "masks", ["annotations"], {"numpy", "parquet"})
     def masks(context: Context) -> dg.MaterializeResult:
         """Masks decoded on their runs, with boxes and areas, and checked against the images."""
-        artifact = data.masks()
+        artifact = dataset.masks()
         summary = problem_summary(artifact.table("problems")).to_dict("records")
         for row in summary:
             context.log.warning(
                 f"{row['count']} × {row['kind']} ({row['action']}), such as {row['file']}: {row['message']}"
             )
-        return result(
-            artifact,
-            "images",
-            "with_masks",
-            "problems",
-            "images_opened",
-            rows=artifact.facts["objects"],
-            problem_kinds=table(summary),
-        )
+        facts = ("images", "with_masks", "problems", "images_opened")
+        return result(artifact, *facts, rows=artifact.facts.objects, problem_kinds=table(summary))
 
-    @stage_asset(data, "splits", ["masks"], {"parquet"})
+    @stage_asset(dataset, "splits", ["masks"], {"parquet"})
     def splits(context: Context) -> dg.MaterializeResult:
         """Train, val and test: as the data gives them, else stratified, grouped and stable as it grows."""
-        artifact = data.splits()
-        return result(artifact, *SPLITS, "set_aside", "images_decoded", rows=artifact.facts["census"]["images"])
+        data = dataset.splits()
+        decoded = dataset.copies(data.masks).facts.images_decoded
+        return result(data.splits, *SPLITS, "set_aside", images_decoded=decoded, rows=data.splits.facts.census.images)
 
     @stage_asset(
-        data,
+        dataset,
         "audit",
         ["splits"],
         {"pandas"},
@@ -68,93 +65,82 @@ def data_assets(data: DatasetStages) -> list[dg.AssetsDefinition]:
             "accept_shrink": dg.Field(bool, False, description="Accept that the data has shrunk on purpose.")
         },
         check_specs=[
-            dg.AssetCheckSpec(name, asset=[data.name, "audit"], description=description, blocking=blocks)
-            for name, (description, blocks) in CHECKS.items()
+            dg.AssetCheckSpec(name, asset=[dataset.name, "audit"], description=check.description, blocking=check.blocks)
+            for name, check in CHECKS.items()
         ],
     )
     def audit(context: Context) -> dg.MaterializeResult:
         """The checks that stand between the data and training."""
-        artifact, checks = data.audit(**context.op_execution_context.op_config), []
-        for finding in findings_of(artifact):
-            if not finding.passed:
-                (context.log.error if finding.blocks else context.log.warning)(f"{finding.name}: {finding.summary}")
-            checks.append(
-                dg.AssetCheckResult(
-                    check_name=finding.name,
-                    passed=finding.passed,
-                    severity=dg.AssetCheckSeverity.ERROR if CHECKS[finding.name][1] else dg.AssetCheckSeverity.WARN,
-                    description=markdown_text(finding.summary),
-                    metadata={"offenders": table(finding.offenders)} if finding.offenders else {},
-                )
-            )
-        return result(artifact, checks=checks, failed_checks=sum(not check.passed for check in checks))
+        artifact = dataset.audit(**context.op_execution_context.op_config)
+        failed = [finding for finding in artifact.facts.findings if not finding.passed]
+        for finding in failed:
+            log = context.log.error if finding.blocks else context.log.warning
+            log(f"{finding.name}: {finding.summary}")
+        return result(artifact, checks=list(map(_check_result, artifact.facts.findings)), failed_checks=len(failed))
 
-    @stage_asset(data, "profile", ["splits"], {"html", "plotly"})
+    @stage_asset(dataset, "profile", ["splits"], {"html", "plotly"})
     def profile(context: Context) -> dg.MaterializeResult:
         """A report of what is in the dataset, and what is wrong with it."""
-        artifact, path = publishing.profile(data)
+        artifact, path = dataset.profile()
         context.log.info(f"Profile: {path}")
-        return result(artifact, report=path, preview=picture(artifact.folder / publishing.PREVIEW))
+        return result(artifact, report=path, preview=picture(artifact.folder / PREVIEW_FILE))
 
     return [files, annotations, masks, splits, audit, profile]
 
 
-def release_assets(data: DatasetStages, webhook_url: str | None) -> list[dg.AssetsDefinition]:
-    @stage_asset(data, "leaderboard", [f"{model}/metrics" for model in data.settings.models], {"html", "plotly"})
+def release_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
+    models = dataset.settings.models
+
+    @stage_asset(dataset, "leaderboard", [f"{model}/metrics" for model in models], {"html", "plotly"})
     def leaderboard(context: Context) -> dg.MaterializeResult:
         """Every model side by side, and the history over versions."""
-        artifact, path = publishing.board(data)
-        return result(
-            artifact,
-            "leader",
-            report=path,
-            summary=dg.MetadataValue.md((artifact.folder / publishing.SUMMARY).read_text("utf-8")),
-        )
+        artifact, path = outputs.leaderboard(dataset)
+        summary = dg.MetadataValue.md((artifact.folder / SUMMARY_FILE).read_text("utf-8"))
+        return result(artifact, "leader", report=path, summary=summary)
 
-    @stage_asset(data, "champion", [f"{model}/export" for model in data.settings.models], {"onnx"})
+    @stage_asset(dataset, "champion", [f"{model}/export" for model in models], {"onnx"})
     def champion(context: Context) -> dg.MaterializeResult:
         """The model in service. A challenger replaces it only when it is significantly better on val."""
-        decisions, registry = promote_best(data), Registry(data.store, data.name)
+        decisions = promote_best(dataset)
         for decision in decisions:
-            text = f"{data.name}/{decision.model} {decision.version} was {decision.decision}: {decision.reason}"
+            text = f"{dataset.name}/{decision.model} {decision.version} was {decision.decision}: {decision.reason}"
             context.log.info(text)
-            if decision.decision == "promoted":
-                webhook.post(
-                    webhook_url,
-                    context.log,
-                    "promoted",
-                    text,
-                    dataset=data.name,
-                    model=decision.model,
-                    version=decision.version,
-                )
-        held = registry.champion()
-        metadata: dict[str, Any] = (
-            {
-                "champion": f"{held.model} {held.version}",
-                "reason": held.reason,
-                "path": dg.MetadataValue.path(registry.link),
-            }
-            if held
-            else {}
-        )
+            if decision.bundle:
+                details = {"dataset": dataset.name, "model": decision.model, "version": decision.version}
+                webhook.post(dataset.project.webhook, context.log, decision.decision, text, **details)
+        metadata: dict[str, Any] = {}
+        registry = Registry(dataset.state)
+        if release := registry.champion():
+            metadata["champion"] = f"{release.model} {release.version}"
+            metadata["reason"] = release.reason
+            metadata["path"] = dg.MetadataValue.path(registry.link)
+            if (report := History(dataset.state).report(release.model, release.version)).exists():
+                metadata["report"] = dg.MetadataValue.path(report)
         if decisions:
-            metadata["decisions"] = table(
-                [{"model": each.model, "decision": each.decision, "reason": each.reason} for each in decisions]
-            )
-        return dg.MaterializeResult(
-            data_version=dg.DataVersion(held.version if held else "none"), metadata=metadata | {"pruned": prune(data)}
-        )
+            rows = [{"model": row.model, "decision": row.decision, "reason": row.reason} for row in decisions]
+            metadata["decisions"] = table(rows)
+        metadata["pruned"] = prune(dataset)
+        data_version = dg.DataVersion(str(release.bundle) if release else "none")
+        return dg.MaterializeResult(data_version=data_version, metadata=metadata)
 
-    @stage_asset(data, "suggestions", ["champion"], {"onnx", "parquet"})
+    @stage_asset(dataset, "suggestions", ["champion"], {"onnx", "parquet"})
     def suggestions(context: Context) -> dg.MaterializeResult:
         """The champion's detections in the unlabelled folder, and the images most worth labelling next."""
-        if not Registry(data.store, data.name).champion():
+        if not (artifact := outputs.suggestions(dataset)):
             return dg.MaterializeResult(metadata={"note": "There is no champion yet."})
-        artifact = unlabelled.suggestions(data)
-        for path in artifact.facts["unreadable"][:20]:
+        for path in artifact.facts.unreadable[:20]:
             context.log.warning(f"{path} cannot be read, and is left out")
         best = artifact.table("suggestions", ["image_id", "uncertainty"])[:10].round(2).to_dict("records")
-        return result(artifact, "champion", "detections", rows=artifact.facts["images"], label_next=table(best))
+        return result(artifact, "detections", "images_predicted", rows=artifact.facts.images, label_next=table(best))
 
-    return [leaderboard, champion, *([suggestions] if data.settings.unlabelled else [])]
+    return [leaderboard, champion, *([suggestions] if dataset.settings.unlabelled else [])]
+
+
+def _check_result(finding: Finding) -> dg.AssetCheckResult:
+    return dg.AssetCheckResult(
+        check_name=finding.name,
+        passed=finding.passed,
+        severity=dg.AssetCheckSeverity.ERROR if CHECKS[finding.name].blocks else dg.AssetCheckSeverity.WARN,
+        description=markdown_text(finding.summary),
+        metadata={"offenders": table(finding.offenders)} if finding.offenders else {},
+    )

@@ -8,13 +8,13 @@ import dagster as dg
 
 from detection_assets.errors import require_extra
 from detection_assets.orchestration.locks import holding
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.settings.project import Executor
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.project import Executor
 
 ON_GPU_QUEUE = {"dagster-celery/queue": "gpu"}
 
 
-def executor_for(settings: Executor, datasets: Sequence[DatasetStages]) -> dg.ExecutorDefinition:
+def executor_for(settings: Executor, datasets: Sequence[DatasetPipeline]) -> dg.ExecutorDefinition:
     if settings.kind == "in_process":
         return dg.in_process_executor
 
@@ -25,9 +25,10 @@ def executor_for(settings: Executor, datasets: Sequence[DatasetStages]) -> dg.Ex
             from detection_assets.orchestration.workers import celery_executor
 
             return _Locking(celery_executor(settings), datasets)
-        create, config = dg.multiprocess_executor.executor_creation_fn, {"max_concurrent": settings.processes}
+        create = dg.multiprocess_executor.executor_creation_fn
+        config = {"max_concurrent": settings.processes, "retries": {"enabled": {}}}
         assert create
-        return _Locking(create(context._replace(executor_config=config | {"retries": {"enabled": {}}})), datasets)
+        return _Locking(create(context._replace(executor_config=config)), datasets)
 
     return executor
 
@@ -35,8 +36,9 @@ def executor_for(settings: Executor, datasets: Sequence[DatasetStages]) -> dg.Ex
 class _Locking(dg.Executor):
     """Holds the locks of a run's datasets while another executor runs its steps side by side."""
 
-    def __init__(self, inner: dg.Executor, datasets: Sequence[DatasetStages]) -> None:
-        self._inner, self._datasets = inner, datasets
+    def __init__(self, inner: dg.Executor, datasets: Sequence[DatasetPipeline]) -> None:
+        self._inner = inner
+        self._datasets = datasets
 
     @property
     def retries(self) -> Any:
@@ -48,7 +50,7 @@ class _Locking(dg.Executor):
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
         owners = {key.path[0] for key in plan_context.job.get_definition().asset_layer.selected_asset_keys}
         with ExitStack() as locks:
-            for data in self._datasets:  # always in the same order, so that two runs cannot block each other
-                if data.name in owners:
-                    locks.enter_context(holding(data, plan_context.log))
+            for dataset in self._datasets:  # always in the same order, so that two runs cannot block each other
+                if dataset.name in owners:
+                    locks.enter_context(holding(dataset, plan_context.log))
             yield from self._inner.execute(plan_context, execution_plan)

@@ -17,10 +17,11 @@ def channel(context: Any) -> Iterator[tuple[str, dict[str, str]]]:
 if __name__ == "__main__":
     from dagster_pipes import open_dagster_pipes
 
+    from detection_assets.logs import console_logger
     from detection_assets.training.torchrun import run_rank
 
     if os.environ["RANK"] == "0":
         with open_dagster_pipes() as pipes:
-            run_rank(pipes.log.info)
+            run_rank(pipes.log)
     else:
-        run_rank(print)
+        run_rank(console_logger())

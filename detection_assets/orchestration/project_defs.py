@@ -8,37 +8,35 @@ from detection_assets.orchestration.dataset_assets import data_assets, release_a
 from detection_assets.orchestration.executors import executor_for
 from detection_assets.orchestration.locks import lock_resource
 from detection_assets.orchestration.model_assets import model_assets
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.pipeline.model import ModelStages
-from detection_assets.settings.project import Project
-from detection_assets.store.artifacts import Store
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.project import Project
 
 
 def build_defs(project: Project) -> dg.Definitions:
-    store = Store(project.output)
-    datasets = [DatasetStages(store, name, settings) for name, settings in project.datasets.items()]
+    datasets = [DatasetPipeline.open(name, project) for name in project.datasets]
     assets = []
-    for data in datasets:
-        assets += data_assets(data)
-        assets += [asset for name in data.settings.models for asset in model_assets(ModelStages(data, name))]
-        assets += release_assets(data, project.webhook) if data.settings.models else []
-    sensors = [automation.change_sensor(data) for data in datasets if data.settings.watch]
+    for dataset in datasets:
+        assets += data_assets(dataset)
+        assets += [asset for name in dataset.settings.models for asset in model_assets(ModelPipeline(dataset, name))]
+        assets += release_assets(dataset) if dataset.settings.models else []
+    sensors = [automation.change_sensor(dataset) for dataset in datasets if dataset.settings.watch]
     in_process = project.executor.kind == "in_process"
     return dg.Definitions(
-        assets=[*assets, _catalog(store, project, assets)],
-        jobs=[automation.dataset_job(data) for data in datasets],
-        schedules=[automation.dataset_schedule(data) for data in datasets if data.settings.schedule],
+        assets=[*assets, _catalog(project, assets)],
+        jobs=[automation.dataset_job(dataset) for dataset in datasets],
+        schedules=[automation.dataset_schedule(dataset) for dataset in datasets if dataset.settings.schedule],
         sensors=[*sensors, *([automation.failure_sensor(project.webhook)] if project.webhook else [])],
-        resources={lock_key(data): lock_resource(data) if in_process else None for data in datasets},
+        resources={lock_key(dataset): lock_resource(dataset) if in_process else None for dataset in datasets},
         executor=executor_for(project.executor, datasets),
     )
 
 
-def _catalog(store: Store, project: Project, assets: list[dg.AssetsDefinition]) -> dg.AssetsDefinition:
+def _catalog(project: Project, assets: list[dg.AssetsDefinition]) -> dg.AssetsDefinition:
     def write(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
-        from detection_assets.store.views import write_catalog
+        from detection_assets.pipeline.views import write_catalog
 
-        path, rows = write_catalog(store, project.model_names)
+        path, rows = write_catalog(project)
         return dg.MaterializeResult(metadata={"path": dg.MetadataValue.path(path), **rows})
 
     @dg.asset(
@@ -48,6 +46,6 @@ def _catalog(store: Store, project: Project, assets: list[dg.AssetsDefinition]) 
     )
     def catalog(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
         """Every view as a table in `catalog.duckdb`, for any SQL client."""
-        return explaining(write, context)
+        return explaining(write, context, project.output)
 
     return catalog

@@ -14,8 +14,8 @@ from dagster_celery.make_app import make_app
 from dagster_celery.tasks import create_task
 
 from detection_assets.errors import UserError
+from detection_assets.project import Executor
 from detection_assets.settings.base import from_environment
-from detection_assets.settings.project import Executor
 
 _ATTEMPTS = 3
 

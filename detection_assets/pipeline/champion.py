@@ -1,147 +1,202 @@
-"""Judging a dataset's new models against the one in service."""
+"""Judging a dataset's new models against the one in service, and keeping that one's thresholds and ids up to date."""
 
+import logging
 from dataclasses import dataclass
-from pathlib import Path
 
-from detection_assets.datasets.dataset import Dataset
-from detection_assets.errors import UserError
-from detection_assets.evaluation.eval_set import EvalSet
-from detection_assets.evaluation.gate import check_floors
+from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import look_up
-from detection_assets.inference.predictor import Predictor
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.pipeline.model import ModelStages, eval_set_of
-from detection_assets.pipeline.training import trained_on
+from detection_assets.evaluation.thresholds import choose_thresholds
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.model import CHAMPION_PREDICTIONS, ModelPipeline, calibration_of
+from detection_assets.release.bundle import Bundle
 from detection_assets.release.judge import Judgement, judge
-from detection_assets.release.registry import Registry, Release, now
-from detection_assets.settings.card import Card
-from detection_assets.settings.project import Floor
-from detection_assets.store.artifacts import Artifact
+from detection_assets.release.model import now
+from detection_assets.stages.evaluation import Evaluation, Predict, Predictions
+from detection_assets.stages.export import ExportFacts
+from detection_assets.stages.reports import PAGE_FILE
+from detection_assets.state.history import History
+from detection_assets.state.registry import Decision, Registry, Reign, Release, bundle_name
 from detection_assets.store.fingerprints import fingerprint
+from detection_assets.store.stage import Artifact
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Challenger:
-    stages: ModelStages
-    export: Artifact
+    pipeline: ModelPipeline
+    evaluation: Evaluation
+    export: Artifact[ExportFacts]
+    obstacles: list[str]  # that keep it from being compared at all
 
     @property
     def version(self) -> str:
-        return self.export.facts["model"]
+        return self.evaluation.model.version
 
-    @property
-    def floors(self) -> list[Floor]:
-        return [floor for floor in self.stages.data.settings.gate_of(self.stages.name).floors if floor.split == "val"]
-
-    def release(self, promoted: bool, reason: str, floors: str | None = None) -> Release:
-        if promoted and self.export.facts["served_by"] != "ONNX":
-            reason += f"; served through PyTorch, because {self.export.facts['obstacle']}"
-        return Release(self.stages.name, self.version, now(), "promoted" if promoted else "rejected", reason, floors)
+    def decision(self, decision: Decision, reason: str) -> Release:
+        floors = fingerprint(self.obstacles) if self.obstacles else None
+        return Release(self.pipeline.name, self.version, now(), decision, reason, floors)
 
 
-def promote_best(data: DatasetStages) -> list[Release]:
+def promote_best(dataset: DatasetPipeline) -> list[Release]:
     """Judge each exported model that has not been judged, promote at most one, and return the decisions."""
-    data.require_passed_audit()
-    registry = Registry(data.store, data.name)
+    dataset.audited()
+    registry = Registry(dataset.state)
+    pipelines = [ModelPipeline(dataset, name) for name in dataset.settings.models]
+    challengers = [_challenger(pipeline) for pipeline in pipelines if pipeline.was_built("export")]
     with registry.deciding():
-        decisions, fit = [], []
-        for challenger in _unjudged(data, registry):
-            metrics = challenger.stages.current("metrics").table("metrics")
-            if not challenger.export.facts["verified"]:
-                decisions.append(challenger.release(False, "its ONNX export does not give PyTorch's detections"))
-            elif failed := [
-                verdict.message for verdict in check_floors(challenger.floors, metrics) if not verdict.passed
-            ]:
-                decisions.append(challenger.release(False, "; ".join(failed), fingerprint(challenger.floors)))
-            else:
-                fit.append(challenger)
-        judgements = _judgements(data, registry, fit)
-        winner = max(
-            (row for row, each in enumerate(judgements) if each.better),
-            key=lambda row: judgements[row].gain,
-            default=None,
-        )
-        for row, (challenger, judgement) in enumerate(zip(fit, judgements, strict=True)):
-            reason = judgement.reason
-            if judgement.better and winner is not None and row != winner:
-                reason = f"{fit[winner].stages.name} did better still; {reason}"
-            decisions.append(challenger.release(row == winner, reason))
-            if row == winner:
-                registry.keep(decisions[-1], challenger.export.folder)
-        if decisions:
-            registry.record(decisions)
+        _check_releases(registry)
+        decisions = _decide(registry, _unjudged(registry, challengers))
+        registry.record(decisions)
+        updates = _update_champion(dataset, registry)
+        registry.record(updates)
+    _refresh_reports(registry, challengers, promoted=any(row.decision == "promoted" for row in decisions))
+    return decisions + updates
+
+
+def _challenger(pipeline: ModelPipeline) -> _Challenger:
+    export = pipeline.export()
+    evaluation = pipeline.metrics()
+    obstacles = [verdict.message for verdict in pipeline.gate(evaluation) if not verdict.passed]
+    if not export.facts.verified:
+        obstacles = ["its ONNX export does not give PyTorch's detections"]
+    return _Challenger(pipeline, evaluation, export, obstacles)
+
+
+def _check_releases(registry: Registry) -> None:
+    """A damaged champion fails the step. The one that a rollback would need is worth a warning."""
+    lineage = [reign.release for reign in registry.reigns()]
+    if lineage:
+        registry.open(lineage[-1])
+    if len(lineage) > 1 and not registry.is_intact(lineage[-2]):
+        logger.warning(f"{registry.folder(lineage[-2])} is damaged, so a rollback would fail. Restore it from a backup")
+
+
+def _unjudged(registry: Registry, challengers: list[_Challenger]) -> list[_Challenger]:
+    """A version is compared once. One that never got so far is looked at again when its obstacles change."""
+    releases = registry.releases()
+    compared = {release.version for release in releases if not release.floors} if registry.champion() else set()
+    held_back = {(release.model, release.version, release.floors) for release in releases}
+    return [
+        challenger
+        for challenger in challengers
+        if challenger.version not in compared
+        and (challenger.pipeline.name, challenger.version, fingerprint(challenger.obstacles)) not in held_back
+    ]
+
+
+def _decide(registry: Registry, challengers: list[_Challenger]) -> list[Release]:
+    """The rejections, then the promotion if there is one. Its bundle is kept before it is recorded."""
+    reigns = registry.reigns()
+    decisions = []
+    fit = []
+    for challenger in challengers:
+        if challenger.obstacles:
+            decisions.append(challenger.decision("rejected", "; ".join(challenger.obstacles)))
+        else:
+            fit.append(challenger)
+    judged = [
+        (challenger, _compare(registry, reigns[-1], challenger, len(fit)) if reigns else _first(challenger))
+        for challenger in fit
+    ]
+    better = [pair for pair in judged if pair[1].better]
+    winner, winning = max(better, key=lambda pair: pair[1].gain) if better else (None, None)
+    for challenger, judgement in judged:
+        if challenger is not winner:
+            outdone = f"{winner.pipeline.name} did better still; " if winner and judgement.better else ""
+            decisions.append(challenger.decision("rejected", outdone + judgement.reason))
+    if winner and winning:
+        decisions.append(_promotion(registry, winner, winning.reason))
     return decisions
 
 
-def _unjudged(data: DatasetStages, registry: Registry) -> list[_Challenger]:
-    """A model is judged once, unless it was floors that rejected it and they have changed."""
-    judged, found = {(each.model, each.version, each.floors) for each in registry.releases()}, []
-    for name in data.settings.models:
-        stages = ModelStages(data, name)
-        if export := data.store.find(f"{stages.key}/export"):
-            challenger = _Challenger(stages, export)
-            current = stages.current("metrics").facts["model"] == challenger.version
-            if current and not judged & {
-                (name, challenger.version, floors) for floors in (None, fingerprint(challenger.floors))
-            }:
-                found.append(challenger)
-    return found
-
-
-def _judgements(data: DatasetStages, registry: Registry, challengers: list[_Challenger]) -> list[Judgement]:
-    if not (challengers and (champion := registry.champion())):
-        return list(map(_first_judgement, challengers))
-    bundle, dataset = registry.bundle(champion), data.dataset()
-    earlier = sum(each.created_at > champion.created_at and not each.floors for each in registry.releases())
-    judgements = []
-    for challenger in challengers:
-        model = challenger.stages.parent(challenger.export, "model")
-        images = dataset.unseen(trained_on(bundle), trained_on(model.folder)).split("val")
-        if (images.instances.is_crowd | images.instances.is_difficult).all():
-            judgements.append(Judgement(False, 0, "no val image with objects is new to both it and the champion"))
-            continue
-        # The best epoch was picked on these very images, which flatters it. The last epoch was not.
-        eval_sets = (
-            _eval_set(challenger.stages.predictor(model.folder, last_epoch=True), images),
-            _eval_set(challenger.stages.predictor(bundle), images),
-        )
-        # The winner of a search on val has had as many chances as there were trials.
-        search = model.facts.get("search")
-        tries = len(search["trials"]) - 1 if search and not search["folds"] else 0
-        judgements.append(judge(*eval_sets, challengers=len(challengers) + tries, earlier=earlier))
-    return judgements
-
-
-def _eval_set(predictor: Predictor, dataset: Dataset) -> EvalSet:
-    return eval_set_of(predictor.card, dataset, predictor.predict_listed(dataset.images, min_score=0))
-
-
-def _first_judgement(challenger: _Challenger) -> Judgement:
-    metrics = challenger.stages.current("metrics").table("metrics")
+def _first(challenger: _Challenger) -> Judgement:
+    metrics = challenger.evaluation.table()
     ap = look_up(metrics[metrics.split == "val"], "coco_box_ap") or 0
-    return Judgement(True, ap, f"there was no champion, and it passes the floors, with val box AP {ap:.3f}")
+    return Judgement(True, ap, f"there was no champion, and it passes the gate, with val box AP {ap:.3f}")
 
 
-def served(data: DatasetStages, model: str | None = None) -> tuple[str, Path, dict[str, float]]:
-    """The name, folder and score thresholds of the champion, or of a named model's newest version."""
-    if model is None:
-        registry = Registry(data.store, data.name)
-        if champion := registry.champion():
-            return (
-                champion.model,
-                registry.bundle(champion),
-                Card.read(registry.bundle(champion)).score_thresholds,
-            )
-        raise UserError(
-            f"{data.name} has no champion. Materialise '*{data.name}/champion', or name a model with `--model`."
-        )
-    if model not in data.settings.models:
-        raise UserError(f"{data.name} has no model {model!r}; its models are {', '.join(data.settings.models)}.")
-    stages = ModelStages(data, model)
-    metrics, export = stages.current("metrics"), data.store.find(f"{stages.key}/export")
-    exported = export and export.facts["verified"] and export.facts["model"] == metrics.facts["model"]
-    return (
-        model,
-        (export if export and exported else stages.parent(metrics, "model")).folder,
-        metrics.facts["score_thresholds"],
-    )
+def _compare(registry: Registry, reign: Reign, challenger: _Challenger, challengers: int) -> Judgement:
+    pipeline = challenger.pipeline
+    model = challenger.evaluation.model
+    champion = registry.open(reign.release).model
+    if champion.card.masks and not model.card.masks:
+        return Judgement(False, 0, "it has no masks, which the champion's users get")
+    # The best epoch was picked on these very images, which flatters it. The last epoch was not.
+    ours = challenger.evaluation.predictions
+    if model.at_last_epoch().last_epoch:
+        ours = pipeline.predict(f"{pipeline.name}/last_epoch", model.at_last_epoch())
+    theirs = pipeline.predict(CHAMPION_PREDICTIONS, champion)
+    val = ours.covered(theirs.covered(challenger.evaluation.val.load()))
+    if not val.has_scored_objects:
+        return Judgement(False, 0, "no val image with objects is new to both it and the champion")
+    # The winner of a search on val has had as many chances as there were trials.
+    search = model.provenance.search
+    extra_tries = len(search.trials) - 1 if search and not search.folds else 0
+    return judge(ours.eval_set(val), theirs.eval_set(val), challengers + extra_tries, earlier=reign.seen_off)
+
+
+def _promotion(registry: Registry, winner: _Challenger, reason: str) -> Release:
+    bundle = Bundle.open(winner.export.folder, winner.export.manifest)
+    if winner.export.facts.obstacle:
+        reason += f"; served through PyTorch, because {winner.export.facts.obstacle}"
+    name = bundle_name(winner.pipeline.name, winner.version, bundle.calibration)
+    release = winner.decision("promoted", reason)._replace(bundle=name)
+    _keep_report(winner)
+    registry.keep(release, bundle, bundle.calibration)
+    return release
+
+
+def _update_champion(dataset: DatasetPipeline, registry: Registry) -> list[Release]:
+    """A new release of the same weights, if `precision_target` or the ids have changed."""
+    if not (champion := registry.champion()):
+        return []
+    bundle = registry.open(champion)
+    served = bundle.calibration
+    thresholds = served.score_thresholds
+    target = served.precision_target
+    reasons = []
+    if target != dataset.settings.precision_target and (chosen := _thresholds(dataset, bundle)):
+        thresholds = chosen
+        target = dataset.settings.precision_target
+        reasons.append(f"its thresholds were chosen again, for {f'precision {target:g}' if target else 'the best F1'}")
+    calibration = calibration_of(dataset, bundle.model, thresholds, target)
+    if not (
+        calibration.class_ids.items() <= served.class_ids.items()
+        and calibration.attribute_ids.items() <= served.attribute_ids.items()
+    ):
+        reasons.append("its ids follow the labels' new ones")
+    if not reasons:
+        return []
+    name = bundle_name(champion.model, champion.version, calibration)
+    release = Release(champion.model, champion.version, now(), "updated", "; ".join(reasons), bundle=name)
+    registry.keep(release, bundle, calibration)
+    return [release]
+
+
+def _thresholds(dataset: DatasetPipeline, bundle: Bundle) -> dict[str, float] | None:
+    data = dataset.splits()
+    stage = Predict(bundle.model, [data.subset("val", "images")])
+    predictions = Predictions(dataset.cache.build(CHAMPION_PREDICTIONS, stage), bundle.model)
+    val = predictions.covered(data.subset("val", "labels").load())
+    if not val.has_scored_objects:
+        logger.warning("The champion has trained on today's val images, so it keeps its thresholds")
+        return None
+    return choose_thresholds(match(predictions.eval_set(val)), dataset.settings.precision_target)
+
+
+def _refresh_reports(registry: Registry, challengers: list[_Challenger], *, promoted: bool) -> None:
+    champion = registry.champion()
+    for challenger in challengers:
+        if promoted and challenger.pipeline.was_built("report"):  # it names the champion
+            challenger.pipeline.report()
+        if champion and (challenger.pipeline.name, challenger.version) == (champion.model, champion.version):
+            _keep_report(challenger)  # a champion of format 1 has none yet
+
+
+def _keep_report(challenger: _Challenger) -> None:
+    pipeline = challenger.pipeline
+    history = History(pipeline.dataset.state)
+    if not history.report(pipeline.name, challenger.version).exists():
+        artifact, _, _ = pipeline.report()
+        history.add_report(pipeline.name, challenger.version, artifact.folder / PAGE_FILE)

@@ -1,203 +1,199 @@
-"""A model's stages, from its targets to its export. PyTorch is imported only where there is work to do."""
+"""A model's steps, from its targets to its export."""
 
-import shutil
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from datetime import datetime
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-import pandas as pd
-
-from detection_assets.datasets.dataset import Dataset
-from detection_assets.errors import UserError
-from detection_assets.evaluation.eval_set import EvalSet
+from detection_assets.errors import DamagedError, UserError
 from detection_assets.evaluation.gate import Verdict, check_gate
-from detection_assets.evaluation.scoring import Scoring
-from detection_assets.evaluation.thresholds import choose_thresholds
-from detection_assets.formats.base import numeric_ids
-from detection_assets.inference.predictor import ONNX_FILE, Predictor
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.pipeline.ensemble import assemble
-from detection_assets.pipeline.revisions import REVISIONS
-from detection_assets.pipeline.training import Training, trained_on
-from detection_assets.release.parity import compare_engines
-from detection_assets.settings.card import Card, ModelCard, network_folders, read_card
-from detection_assets.settings.models import AnyModelSettings, EnsembleSettings, NetworkSettings
-from detection_assets.store import tables
-from detection_assets.store.artifacts import Artifact, Facts
+from detection_assets.models.ensemble import EnsembleSettings
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.training import Training
+from detection_assets.release.model import TrainedModel
+from detection_assets.settings.card import Calibration, ModelCard
+from detection_assets.settings.models import ModelSettings
+from detection_assets.stages.evaluation import JUDGED_SPLITS, Evaluation, Predict, Predictions, Score
+from detection_assets.stages.export import Export, ExportFacts, TraceGraph
+from detection_assets.stages.reports import PAGE_FILE, Rival, WriteReport
+from detection_assets.stages.training import AssembleEnsemble, Recipe, Targets
+from detection_assets.state.history import History
+from detection_assets.state.registry import Registry
+from detection_assets.store.atomic import copy_file, discard
+from detection_assets.store.stage import Artifact, Facts, Placement, RankChannel
+from detection_assets.training.cell_grid import CellGrid
 
-if TYPE_CHECKING:
-    from detection_assets.training.torchrun import Channel
+logger = logging.getLogger(__name__)
 
-JUDGED_SPLITS = ("val", "test")
-_PARITY_IMAGES = 48
+CHAMPION_PREDICTIONS = "champion/predictions"
 
 
 @dataclass(frozen=True)
-class ModelStages:
-    data: DatasetStages
+class ModelPipeline:
+    dataset: DatasetPipeline
     name: str
+
+    def __post_init__(self) -> None:
+        models = self.dataset.settings.models
+        if self.name not in models:
+            raise UserError(f"{self.dataset.name} has no model {self.name!r}; its models are {', '.join(models)}.")
 
     @property
     def key(self) -> str:
-        return f"{self.data.name}/{self.name}"
+        return f"{self.dataset.name}/{self.name}"
 
     @property
-    def settings(self) -> AnyModelSettings:
-        return self.data.settings.models[self.name]
+    def settings(self) -> ModelSettings | EnsembleSettings:
+        return self.dataset.settings.models[self.name]
 
-    def current(self, stage: str) -> Artifact:
-        return self.data.current(f"{self.name}/{stage}")
+    @property
+    def live_epochs(self) -> Path:
+        """The table behind the `epochs` view, which grows during training."""
+        return self.dataset.cache.home(f"{self.name}/model") / "epochs.parquet"
 
-    def parent(self, artifact: Artifact, stage: str) -> Artifact:
-        return self.data.parent(artifact, f"{self.name}/{stage}")
+    def was_built(self, asset: str) -> bool:
+        return self.dataset.cache.was_built(f"{self.name}/{asset}")
 
-    def targets(self) -> Artifact:
-        return Training(self.data, self.name).targets()
+    def targets(self) -> Targets:
+        return Training(self.dataset, self.name, self._network_settings, self.dataset.audited()).targets()
+
+    def cell_grid(self) -> CellGrid | None:
+        """The cell-grid targets, or None for a kind that has no grid."""
+        return CellGrid.read(self.targets().artifact.folder)
 
     def model(
-        self,
-        settings: NetworkSettings | None = None,
-        *,
-        force: bool = False,
-        say: Callable[[str], None] = print,
-        channel: "Channel | None" = None,
-    ) -> Artifact:
+        self, settings: ModelSettings | None = None, *, force: bool = False, channel: RankChannel | None = None
+    ) -> TrainedModel:
+        """`settings` are a run's, in place of the project's. `force` trains again, from a cold start."""
+        data = self.dataset.audited()
         if isinstance(self.settings, EnsembleSettings):
-            return assemble(self.data, self.name, self.settings)
-        return Training(self.data, self.name, settings).model(force=force, say=say, channel=channel)
+            members = {name: ModelPipeline(self.dataset, name).predictions() for name in self.settings.members}
+            stage = AssembleEnsemble(members, data.subset("val", "labels"))
+            discard(self.live_epochs)  # of a network that once had this name
+            return TrainedModel.of(self.dataset.cache.build(f"{self.name}/model", stage))
+        settings = settings or self.settings
+        placement = Placement(settings.device, settings.devices, channel, self.live_epochs)
+        model = Training(self.dataset, self.name, settings, data).model(placement, force=force)
+        copy_file(model.folder / "epochs.parquet", self.live_epochs)
+        return model
 
-    def predictions(self) -> Artifact:
-        model = self.current("model")
+    def current_model(self) -> TrainedModel:
+        """The model as it was last materialised, which a run's config may have shaped. A damaged one is made again."""
+        try:
+            return TrainedModel.of(self.dataset.cache.current(f"{self.name}/model", Facts))
+        except DamagedError:
+            logger.warning(f"{self.key}/model is damaged, so it is made again")
+            return self.model()
 
-        def make(folder: Path) -> Facts:
-            images = self.data.dataset().unseen(trained_on(model.folder)).split(*JUDGED_SPLITS).images
-            if not (images.split == "val").any():
-                raise UserError(
-                    f"{self.key} has trained on every image that is now in val. Materialise {self.key}/model again."
-                )
-            predictor = self.predictor(model.folder)
-            found = predictor.predict_listed(images).merge(images[["image_id", "split"]], on="image_id")
-            tables.write_table(folder / "predictions.parquet", found, tables.PREDICTIONS)
-            tables.write_table(folder / "images.parquet", images, tables.ASSIGNMENTS)
-            return {
-                "model": model.version,
-                "images": len(images),
-                "detections": len(found),
-                "latency_ms": _latency(predictor, images),
-            }
-
-        return self.data.build(
-            f"{self.name}/predictions", [model.version, self.data.digests("images", *JUDGED_SPLITS)], make
-        )
-
-    def metrics(self) -> Artifact:
-        predictions, settings = self.current("predictions"), self.data.settings
-        model = self.parent(predictions, "model")
-
-        def make(folder: Path) -> Facts:
-            eval_sets = self.eval_sets(predictions)
-            if "val" not in eval_sets:
-                raise UserError(f"{self.key}/predictions are of images that have left val. Materialise them again.")
-            scorings = {split: Scoring(eval_set) for split, eval_set in eval_sets.items()}
-            thresholds = choose_thresholds(scorings["val"].matches("box"), settings.precision_target)
-            for scoring in scorings.values():
-                scoring.score_thresholds = thresholds
-            metrics = pd.concat(
-                scoring.table(settings.iou_thresholds).assign(split=split) for split, scoring in scorings.items()
+    def predictions(self) -> Predictions:
+        predictions = self.predict(f"{self.name}/predictions", self.current_model(), JUDGED_SPLITS)
+        if not predictions.artifact.facts.val_images:
+            raise UserError(
+                f"{self.key} has trained on every image that is now in val. Materialise {self.key}/model again."
             )
-            tables.write_table(folder / "metrics.parquet", metrics, tables.METRICS)
-            history = metrics.assign(
-                version=model.version, created_at=datetime.fromisoformat(model.facts["created_at"])
-            )
-            tables.write_table(
-                self.data.store.root / "history" / self.key / f"{model.version}.parquet", history, tables.METRIC_HISTORY
-            )
-            return {
-                "model": model.version,
-                "predictions": predictions.version,
-                "score_thresholds": thresholds,
-                "detection_cap": max(eval_set.cap for eval_set in eval_sets.values()),
-                "val_split": self.data.digests("labels", "val")[0],
-            }
+        return predictions
 
-        inputs = [
-            predictions.version,
-            self.data.digests("labels", *JUDGED_SPLITS),
-            settings.iou_thresholds,
-            settings.precision_target,
-        ]
-        return self.data.build(f"{self.name}/metrics", inputs, make)
+    def predict(self, name: str, model: TrainedModel, splits: tuple[str, ...] = ("val",)) -> Predictions:
+        """Any model's detections on this one's device, kept under the asset `name`."""
+        data = self.dataset.splits()
+        stage = Predict(model, [data.subset(split, "images") for split in splits])
+        return Predictions(self.dataset.cache.build(name, stage, Placement(self.settings.device)), model)
 
-    def export(self) -> Artifact:
-        metrics = self.current("metrics")
-        model, thresholds = self.parent(metrics, "model"), metrics.facts["score_thresholds"]
+    def metrics(self) -> Evaluation:
+        predictions = self.predictions()
+        data = self.dataset.splits()
+        val = data.subset("val", "labels")
+        test = data.subset("test", "labels")
+        settings = self.dataset.settings
+        stage = Score(predictions, val, test, settings.iou_thresholds, settings.precision_target)
+        evaluation = Evaluation(self.dataset.cache.build(f"{self.name}/metrics", stage), predictions, val, test)
+        History(self.dataset.state).add_metrics(self.name, evaluation)
+        return evaluation
 
-        def make(folder: Path) -> Facts:
-            from detection_assets.inference.torch_engine import load_detector
-            from detection_assets.release.export import write_onnx
-
-            dataset, card = self.data.dataset(), read_card(model.folder)
-            card.score_thresholds = {name: thresholds.get(name, 0.5) for name in card.classes}
-            card.class_ids, card.attribute_ids = (
-                numeric_ids(dataset.class_ids, 1),
-                numeric_ids(dataset.attribute_ids, 0),
-            )
-            unserved = shutil.ignore_patterns("facts.json", "epochs.parquet", "last.safetensors")
-            shutil.copytree(model.folder, folder, ignore=unserved, dirs_exist_ok=True)
-            card.write(folder)
-            obstacles = []
-            for number, network in enumerate(network_folders(folder)):
-                detector = load_detector(ModelCard.read(network), network / "weights.safetensors")
-                graph = self.data.cache("graphs") / f"{self.name}.{number}.{REVISIONS['export']}.onnx"
-                obstacles.append(write_onnx(detector, network / ONNX_FILE, graph))
-            if obstacle := next(filter(None, obstacles), None):
-                for unverified in folder.rglob(ONNX_FILE):
-                    unverified.unlink()
-                return {"model": model.version, "served_by": "PyTorch", "verified": True, "obstacle": obstacle}
-            val = dataset.split("val")
-            images = val.images[val.images.image_id.isin(val.instances.image_id.unique())]
-            val = val.of_images(images.sort_values("content_hash")[:_PARITY_IMAGES])
-            found = [
-                Predictor(folder, engine=engine, device="cpu").predict_listed(val.images, min_score=0)
-                for engine in ("torch", "onnx")
-            ]
-            parity = compare_engines(val, *found, masks=card.masks)
-            return {"model": model.version, "served_by": "ONNX", "verified": parity.passed, **asdict(parity)}
-
-        used = {name: thresholds.get(name) for name in Card.read(model.folder).classes}
-        return self.data.build(f"{self.name}/export", [model.version, used], make)
-
-    def gate(self) -> list[Verdict]:
-        metrics = self.current("metrics")
+    def gate(self, evaluation: Evaluation) -> list[Verdict]:
         return check_gate(
-            self.data.settings.gate_of(self.name), self.key, metrics.table("metrics"), metrics.facts["val_split"]
+            self.dataset.settings.gate_of(self.name),
+            self.key,
+            evaluation.table(),
+            evaluation.artifact.facts.val_split,
+            with_history=self.has_history(evaluation.model),
         )
 
-    def predictor(self, folder: Path, *, last_epoch: bool = False) -> Predictor:
-        device = "auto" if self.settings.device == "cuda" else self.settings.device  # not every worker has a GPU
-        return Predictor(folder, engine="torch", device=device, last_epoch=last_epoch)
+    def has_history(self, model: TrainedModel) -> bool:
+        """Whether an empty store would train another model: from a cold start, or with its classes in another order."""
+        labels = self.dataset.masks().facts
+        classes = [name for name in labels.class_ids if name in model.card.classes]
+        attributes = [name for name in labels.attribute_ids if name in model.card.attributes]
+        return model.provenance.warm_started or classes != model.card.classes or attributes != model.card.attributes
 
-    def eval_sets(self, predictions: Artifact, dataset: Dataset | None = None) -> dict[str, EvalSet]:
-        """For val, and test if there is one: today's labels on the images that were predicted."""
-        dataset, found = dataset or self.data.dataset(), predictions.table("predictions")
-        images = dataset.images.merge(predictions.table("images"), on=tables.ASSIGNMENTS.names)
-        card = Card.read(self.parent(predictions, "model").folder)
-        return {split: eval_set_of(card, dataset.of_images(own), found) for split, own in images.groupby("split")}
+    def report(self) -> tuple[Artifact[Facts], Path, list[Verdict]]:
+        """The report's artifact, its copy under `reports`, and the gate's verdicts."""
+        evaluation = self.metrics()
+        verdicts = self.gate(evaluation)
+        stage = WriteReport(
+            title=f"{self.dataset.name} / {self.name}",
+            dataset=self.dataset.described(),
+            evaluation=evaluation,
+            verdicts=verdicts,
+            overrides=self.overrides(evaluation.model),
+            rival=self._rival(evaluation.model),
+        )
+        artifact = self.dataset.cache.build(f"{self.name}/report", stage)
+        return artifact, self.dataset.publish(artifact.folder / PAGE_FILE, f"{self.name}.html"), verdicts
+
+    def export(self) -> Artifact[ExportFacts]:
+        evaluation = self.metrics()
+        model = evaluation.model
+        facts = evaluation.artifact.facts
+        names = list(model.provenance.members) or [self.name]
+        graphs = []
+        for name, network in zip(names, model.networks(), strict=True):
+            assert isinstance(network.card, ModelCard)
+            graphs.append(self.dataset.cache.build(f"{name}/graph", TraceGraph.of(network.card)))
+        calibration = calibration_of(self.dataset, model, facts.score_thresholds, facts.precision_target)
+        val = evaluation.val.data.subset("val", "anonymous")
+        return self.dataset.cache.build(f"{self.name}/export", Export(model, calibration, graphs, val))
+
+    def overrides(self, model: TrainedModel) -> dict[str, Any]:
+        """The settings in which a model differs from the project file, other than by a search."""
+        if not (isinstance(self.settings, ModelSettings) and isinstance(model.card, ModelCard)):
+            return {}
+        used = model.provenance.settings | {"tta": bool(model.card.tta)}
+        searched = {"search", *(model.provenance.search.winner if model.provenance.search else ())}
+        differences = []
+        for gpu in (False, True):
+            asked = Recipe.of(self.settings.for_training().sized(gpu=gpu)).values() | {"tta": self.settings.tta}
+            changed = [name for name in asked if name not in searched and used.get(name, asked[name]) != asked[name]]
+            differences.append({name: used[name] for name in changed})
+        return min(differences, key=len)
+
+    @property
+    def _network_settings(self) -> ModelSettings:
+        if isinstance(self.settings, EnsembleSettings):
+            raise UserError(f"{self.key} is an ensemble, so it has no targets.")
+        return self.settings
+
+    def _rival(self, model: TrainedModel) -> Rival | None:
+        """The champion; or if this model is the champion, the one that it replaced."""
+        registry = Registry(self.dataset.state)
+        others = [reign.release for reign in registry.reigns() if reign.release.version != model.version]
+        if not others:
+            return None
+        name = f"{others[-1].model} {others[-1].version}"
+        with suppress(DamagedError):
+            return Rival(name, self.predict(CHAMPION_PREDICTIONS, registry.open(others[-1]).model))
+        return Rival(name, None)
 
 
-def eval_set_of(card: Card, dataset: Dataset, detections: pd.DataFrame) -> EvalSet:
-    return EvalSet(dataset, detections, masks=card.masks, classes_with_attributes=card.classes_with_attributes)
-
-
-def _latency(predictor: Predictor, images: pd.DataFrame) -> float:
-    """The median milliseconds from one image's file to its detections."""
-    times = []
-    for row in range(min(len(images), 5)):
-        started = time.perf_counter()
-        predictor.predict_listed(images[row : row + 1])
-        times.append(1000 * (time.perf_counter() - started))
-    return statistics.median(times)
+def calibration_of(
+    dataset: DatasetPipeline, model: TrainedModel, thresholds: dict[str, float], precision_target: float | None
+) -> Calibration:
+    """These thresholds, with today's ids for the model's classes and attributes."""
+    ids = dataset.class_ids(model.card.classes, model.card.attributes)
+    return Calibration(
+        score_thresholds={name: thresholds.get(name, 0.5) for name in model.card.classes},
+        precision_target=precision_target,
+        class_ids=ids.classes,
+        attribute_ids=ids.attributes,
+    )

@@ -1,187 +1,190 @@
-"""The stages that train a network. PyTorch is imported only where there is work to do."""
+"""Meeting a request for a network: with a version that exists, or else by training one."""
 
-import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
 
-import pandas as pd
-
-from detection_assets.datasets.dataset import Dataset
-from detection_assets.errors import require_extra
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.release.registry import Registry, now
-from detection_assets.settings.card import ModelCard, read_card
-from detection_assets.settings.models import NetworkSettings
-from detection_assets.store import tables
-from detection_assets.store.artifacts import Artifact, Facts
-from detection_assets.store.atomic import copy_file, discard
-from detection_assets.store.cache import content_hashes
+from detection_assets.errors import DamagedError
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.release.format_1 import check_files, is_format_1
+from detection_assets.release.model import PROVENANCE_FILE, TrainedModel
+from detection_assets.settings.card import ModelCard, TtaPass
+from detection_assets.settings.models import ModelSettings
+from detection_assets.stages.evaluation import JUDGED_SPLITS
+from detection_assets.stages.subsets import SplitDataset, Subset, labels_fingerprint
+from detection_assets.stages.training import (
+    ApplyTta,
+    BuildTargets,
+    Recipe,
+    RunSearch,
+    Targets,
+    TrainNetwork,
+    data_version,
+)
+from detection_assets.state.registry import Registry
+from detection_assets.state.trainings import TrainingRecord, Trainings
 from detection_assets.store.fingerprints import fingerprint
+from detection_assets.store.stage import Facts, Placement, identity
 
-if TYPE_CHECKING:
-    from detection_assets.training.torchrun import Channel
+logger = logging.getLogger(__name__)
 
-_TARGET_SETTINGS = {"kind", "backbone", "checkpoint", "image_size", "tile", "tile_overlap"}
-_TARGET_SETTINGS |= {"masks", "attributes", "grid_size", "boxes_per_cell"}
+
+@dataclass(frozen=True)
+class Request:
+    """The data and the settings that a model is asked for with. The state has how each request was met."""
+
+    train: Subset
+    val: Subset
+    recipe: Recipe
+
+    @property
+    def key(self) -> str:
+        return fingerprint(TrainNetwork.revision, identity(self))
 
 
 @dataclass(frozen=True)
 class Training:
-    data: DatasetStages
+    dataset: DatasetPipeline
     name: str
-    overridden: NetworkSettings | None = None  # a run's settings, in place of the project's
+    settings: ModelSettings  # the project's, or a run's
+    data: SplitDataset  # audited
 
-    @property
-    def _settings(self) -> NetworkSettings:
-        return self.overridden or self.data.settings.networks[self.name]
+    def targets(self, settings: ModelSettings | None = None) -> Targets:
+        train = self.data.subset("train", "anonymous")
+        stage = BuildTargets(train, Recipe.of((settings or self.settings).for_targets()))
+        return Targets(self.dataset.cache.build(f"{self.name}/targets", stage), train)
 
-    @property
-    def _checkpoints(self) -> Path:
-        return self.data.store.root / "checkpoints" / self.data.name / self.name
+    def model(self, placement: Placement, *, force: bool) -> TrainedModel:
+        """Train, unless a version exists for this data and these settings. `force` trains again, from a cold start."""
+        request = Request(
+            self.data.subset("train", "anonymous"),
+            self.data.subset("val", "anonymous"),
+            Recipe.of(self.settings.for_training()),
+        )
+        trainings = Trainings(self.dataset.state, self.name)
+        record = trainings.get(request.key)
+        attempt = record.attempt if record else 0
+        self.dataset.remember_as_trained_on(self.data)
+        if not force and (model := self._existing(request, record)):
+            logger.info("The data and settings are unchanged, so nothing is trained")
+            gpu = record.gpu if record else not _made_by(request, model, gpu=False)
+        else:
+            gpu = record.gpu if record and not force else _has_gpu(self.settings.device)
+            attempt = attempt + 1 if force else attempt
+            model = self._train(request, record, placement, gpu=gpu, attempt=attempt, force=force)
+        if not (record and _is_version(model, record.version)):
+            parent = model.provenance.parent
+            trainings.put(request.key, TrainingRecord(version=model.version, parent=parent, gpu=gpu, attempt=attempt))
+        return self._made_current(model)
 
-    @property
-    def _live_epochs(self) -> Path:
-        return self.data.store.home(f"{self.data.name}/{self.name}/model") / "epochs.parquet"
+    def _existing(self, request: Request, record: TrainingRecord | None) -> TrainedModel | None:
+        """The current model or a release, if it is what `record` names, or else if it fits the request."""
+        trace = record.version if record else data_version(request.train, request.val)
+        for model in chain(self._current(recorded=record is not None), self._released(trace)):
+            fits = _is_version(model, record.version) if record else self._fits(request, model)
+            if fits and (not model.provenance.warm_started or self._may_inherit(model)):
+                return model
+        return None
 
-    def targets(self, settings: NetworkSettings | None = None) -> Artifact:
-        self.data.require_passed_audit()
-        chosen = settings or self._settings
+    def _current(self, *, recorded: bool) -> Iterator[TrainedModel]:
+        """Without a record, the cache must not decide what the state would not. But format 1 kept no records."""
+        name = f"{self.name}/model"
+        if self.dataset.cache.was_built(name):
+            with suppress(DamagedError):
+                model = TrainedModel.of(self.dataset.cache.current(name, Facts))
+                if is_format_1(model.folder):
+                    check_files(model.folder)
+                if recorded or is_format_1(model.folder):
+                    yield model
 
-        def make(folder: Path) -> Facts:
-            from detection_assets.models.kinds import design_card
-            from detection_assets.training.train_set import write_train_set
+    def _released(self, trace: str) -> Iterator[TrainedModel]:
+        """The networks of the intact releases whose provenance mentions `trace`. The others are not worth checking."""
+        registry = Registry(self.dataset.state)
+        for release in reversed(registry.releases()):
+            provenances = registry.folder(release).rglob(PROVENANCE_FILE) if release.decision == "promoted" else ()
+            if any(trace.encode() in path.read_bytes() for path in provenances):
+                with suppress(DamagedError):
+                    yield from registry.open(release).model.networks()
 
-            train = self.data.dataset().split("train")
-            card = design_card(chosen, train)
-            card.write(folder)
-            facts = write_train_set(card, train, self.data.cache("shards"), folder)
-            return facts | {"image_size": card.image_size, "framing": card.framing.name}
-
-        inputs = [
-            self.data.digests("labels", "train"),
-            chosen.model_dump(include=_TARGET_SETTINGS),
-            self._files(chosen),
-        ]
-        return self.data.build(f"{self.name}/targets", inputs, make)
-
-    def model(self, *, force: bool, say: Callable[[str], None], channel: "Channel | None") -> Artifact:
-        """Train, unless this data and these settings have been trained. `force` trains again, from a cold start."""
-        self.data.require_passed_audit()
-        search = self._search(force, say) if self._settings.search else None
-        chosen = self._settings.overridden(search.facts["winner"] | {"search": None}) if search else self._settings
-        targets = self.targets(chosen)  # overrides and a search's winner may call for other targets
-
-        def inputs(tta: bool) -> list[Any]:
-            return [targets.version, search and search.version, *self._inputs(chosen), tta]
-
-        def make(folder: Path) -> Facts:
-            if not force and (twin := self.data.built(f"{self.name}/model", inputs(not chosen.tta))):
-                shutil.copytree(twin.folder, folder, dirs_exist_ok=True)  # `tta` changes nothing in training
-                card, facts = ModelCard.read(folder), twin.facts
-                card.model_copy(update={"settings": card.settings.model_copy(update={"tta": chosen.tta})}).write(folder)
-            else:
-                facts = self._train(chosen, targets, folder, fingerprint(inputs(False)), force, say, channel)
-            own, given = (
-                each.model_dump(mode="json") for each in (self.data.settings.models[self.name], self._settings)
-            )
-            return facts | {
-                "targets": targets.version,
-                "search": search and search.facts,
-                "data_version": fingerprint(self.data.digests("labels", "train", "val")),
-                "overrides": {key: value for key, value in given.items() if value != own[key]},
-                "created_at": now().isoformat(),
-                "collisions": targets.facts["collisions"],
-                "recall_ceiling": targets.facts["recall_ceiling"],
-            }
-
-        artifact = self.data.build(f"{self.name}/model", inputs(chosen.tta), make, force=force)
-        copy_file(artifact.folder / "epochs.parquet", self._live_epochs)
-        if not artifact.reused:
-            discard(self._checkpoints)
-        return artifact
+    def _fits(self, request: Request, model: TrainedModel) -> bool:
+        if not (_made_by(request, model, gpu=False) or _made_by(request, model, gpu=True)):
+            return False
+        if is_format_1(model.folder):
+            dataset = self.data.load()
+            today = fingerprint([labels_fingerprint(dataset.split(split)) for split in ("train", "val")])
+        else:
+            today = data_version(request.train, request.val)
+        return model.provenance.data_version == today and model.provenance.revision == self.settings.revision
 
     def _train(
         self,
-        settings: NetworkSettings,
-        targets: Artifact,
-        folder: Path,
-        identity: str,
-        cold: bool,
-        say: Callable[[str], None],
-        channel: "Channel | None",
-    ) -> Facts:
-        from detection_assets.training.progress import Progress
-        from detection_assets.training.recipe import TrainJob, fit
-        from detection_assets.training.torchrun import fit_on_ranks
-
-        settings = settings.sized(gpu=_has_gpu(settings))
-        dataset = self.data.dataset(objects_in="val")  # training's own objects stay on disk, in the pack
-        parent = None if cold else self._warm_parent(settings, dataset)
+        request: Request,
+        record: TrainingRecord | None,
+        placement: Placement,
+        *,
+        gpu: bool,
+        attempt: int,
+        force: bool,
+    ) -> TrainedModel:
+        cache = self.dataset.cache
+        settings = request.recipe.settings
+        search = None
+        if settings.search:
+            searching = RunSearch(request.train, None if settings.search.folds else request.val, request.recipe, gpu)
+            search = cache.build(f"{self.name}/search", searching, placement, force=force).facts
+            settings = settings.overridden(search.winner | {"search": None}).for_training()
+        recipe = Recipe.of(settings.sized(gpu=gpu))
+        parent = None if force else self._parent(recipe, record)
         if parent:
-            say(f"Starting from the champion, {parent.name}")
-        images = dataset.split("train").images
-        own_images, inherited = set(images.content_hash.tolist()), trained_on(parent) if parent else set()
-        write_trained_on(folder, own_images | inherited)
-        job = TrainJob(
-            ModelCard.read(targets.folder).model_copy(update={"settings": settings}),
-            targets.folder,
-            images,
-            dataset.split("val"),
-            self.data.cache("shards"),
-            parent,
-            self._checkpoints / f"{fingerprint(identity, settings.size, parent and parent.name)}.safetensors",
-            len(own_images - inherited) / len(own_images),
-        )
-        progress = Progress(say, self._live_epochs)
-        facts = fit_on_ranks(job, folder, progress, channel) if settings.devices > 1 else fit(job, folder, progress)
-        return facts | {"parent": parent and parent.name}
+            logger.info(f"Starting from the champion, {parent.version}")
+        targets = self.targets(settings)  # a search's winner may call for others
+        stage = TrainNetwork(targets, request.val, recipe, parent, search, attempt)
+        return TrainedModel.of(cache.build(f"{self.name}/weights", stage, placement, force=force))
 
-    def _search(self, force: bool, say: Callable[[str], None]) -> Artifact:
-        inputs = [self.data.digests("labels", "train"), *self._inputs(self._settings)]
-        progress = self._checkpoints / f"search-{fingerprint(inputs)}"
-
-        def make(folder: Path) -> Facts:
-            require_extra("search", "optuna")
-            from detection_assets.training.search import SearchJob, search
-
-            dataset, shards = self.data.dataset(), self.data.cache("shards")
-            train, val = dataset.split("train"), dataset.split("val")
-            return search(SearchJob(self._settings, train, val, shards, progress, _has_gpu(self._settings)), say)
-
-        artifact = self.data.build(f"{self.name}/search", inputs, make, force=force)
-        discard(progress)
-        return artifact
-
-    def _inputs(self, settings: NetworkSettings) -> list[Any]:
-        plain = settings.model_dump(mode="json", exclude={"weights", "tta"})
-        return [self.data.digests("labels", "val"), plain, self._files(settings)]
-
-    def _files(self, settings: NetworkSettings) -> list[str]:
-        return content_hashes(self.data.cache(f"{self.name}_weights.parquet"), map(str, settings.local_files))
-
-    def _warm_parent(self, settings: NetworkSettings, dataset: Dataset) -> Path | None:
-        """The champion's bundle, if it has these settings and has seen nothing that is now judged on."""
-        registry = Registry(self.data.store, self.data.name)
-        if not (settings.warm_start and (champion := registry.champion())):
+    def _parent(self, recipe: Recipe, record: TrainingRecord | None) -> TrainedModel | None:
+        """The release to start from: the one that this request started from before, or else the champion."""
+        registry = Registry(self.dataset.state)
+        if record:
+            starts = (release for release in registry.releases() if release.bundle and release.version == record.parent)
+            release = next(starts, None)
+        else:
+            release = registry.champion()
+        if not (release and self.settings.warm_start):
             return None
-        bundle = registry.bundle(champion)
-        judged, unseen = (each.split("val", "test").images for each in (dataset, dataset.unseen(trained_on(bundle))))
-        theirs, ours = (each.model_dump(exclude={"tta", "devices"}) for each in (read_card(bundle).settings, settings))
-        return bundle if theirs == ours and len(unseen) == len(judged) else None
+        parent = registry.open(release).model
+        same_network = recipe.made(parent) and parent.provenance.revision == self.settings.revision
+        return parent if same_network and self._may_inherit(parent) else None
+
+    def _may_inherit(self, model: TrainedModel) -> bool:
+        """Not if it or an ancestor trained on a picture that is now judged on."""
+        trained_on = model.trained_on()
+        judged = [self.data.subset(split, "images").load() for split in JUDGED_SPLITS]
+        return self.settings.warm_start and all(
+            len(part.unseen(trained_on).images) == len(part.images) for part in judged
+        )
+
+    def _made_current(self, model: TrainedModel) -> TrainedModel:
+        assert isinstance(model.card, ModelCard)
+        name = f"{self.name}/model"
+        learnt = model.provenance.settings["augment"] if self.settings.tta else []
+        passes: tuple[TtaPass, ...] = ("flip", "zoom")
+        tta = [change for change in passes if change in learnt]
+        if model.artifact and model.artifact.name == name and model.card.tta == tta:
+            return model
+        return TrainedModel.of(self.dataset.cache.build(name, ApplyTta(model, tta)))
 
 
-def _has_gpu(settings: NetworkSettings) -> bool:
+def _is_version(model: TrainedModel, version: str) -> bool:
+    return version in (model.version, model.provenance.twin_version)
+
+
+def _made_by(request: Request, model: TrainedModel, *, gpu: bool) -> bool:
+    return replace(request.recipe, settings=request.recipe.settings.sized(gpu=gpu)).made(model)
+
+
+def _has_gpu(device: str) -> bool:
     from detection_assets.inference.devices import choose_hardware
 
-    return choose_hardware(settings.device, "float32").device.type == "cuda"
-
-
-def trained_on(folder: Path) -> set[str]:
-    """The content hashes of the images that a model and its ancestors trained on."""
-    return set(tables.read_table(folder / "trained_on.parquet").content_hash.tolist())
-
-
-def write_trained_on(folder: Path, hashes: set[str]) -> None:
-    tables.write_table(folder / "trained_on.parquet", pd.DataFrame({"content_hash": sorted(hashes)}))
+    return choose_hardware(device, "float32").device.type == "cuda"

@@ -1,1 +1,1 @@
-"""Exporting a model, judging it against the champion, and the record of what is in service."""
+"""A trained model's folder, its ONNX form, and the rule by which it replaces the champion."""

@@ -1,79 +1,80 @@
-"""A detector as ONNX, NMS included."""
+"""A detector as ONNX, NMS included. Its input is `images`: (batch, height, width, 3) uint8.
+
+Tracing takes most of the time, so it is done once for an architecture, and each model only has its weights put in.
+"""
 
 import logging
 import warnings
 from pathlib import Path
 
 import onnx_ir
-import timm
 import torch
 from onnxscript.optimizer import optimize
 from torch import Tensor, nn
 
-from detection_assets.inference.torch_engine import as_input
+from detection_assets.inference.predictor import ONNX_FILE, WEIGHTS_FILE
+from detection_assets.inference.torch_engine import as_input, load_detector
 from detection_assets.models.base import Detector
 from detection_assets.models.folding import fold_norms
-from detection_assets.settings.card import STRIDE
-from detection_assets.store.atomic import publishing
-from detection_assets.store.fingerprints import fingerprint
+from detection_assets.models.kinds import detector_class
+from detection_assets.settings.card import STRIDE, ModelCard, read_network_card
 
 
 class _Served(nn.Module):
     def __init__(self, detector: Detector) -> None:
         super().__init__()
-        self.detector = detector
+        self.detector = detector.eval()
+        fold_norms(detector)
+        self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.detector(as_input(images)).values())
+        return tuple(self.detector(as_input(images)).outputs().values())
 
 
-def write_onnx(detector: Detector, path: Path, graph: Path) -> str | None:
-    """Write the model, with its card as metadata, or return why it has no ONNX form.
-
-    The input is `images`: (batch, height, width, 3) uint8. Tracing takes most of the time, so the traced `graph` is
-    kept, and the next model of the same architecture only has its weights put in.
-    """
-    if not detector.exports_to_onnx:
+def trace_graph(card: ModelCard, path: Path) -> str | None:
+    """Write the graph of the card's network, with untrained weights, or return why it has no ONNX form."""
+    if not detector_class(card.kind).exports_to_onnx:
         return "its kind has no ONNX form"
-    fold_norms(detector)
-    served, card = _Served(detector).eval(), detector.card
-    built_in = card.settings.backbone, card.image_size, card.square_input, card.max_detections
-    architecture = fingerprint(repr(served), built_in, torch.__version__, timm.__version__)
-    if not (graph.exists() and onnx_ir.load(graph).metadata_props.get("architecture") == architecture):
-        try:
-            traced = _trace(served)
-        except torch.onnx.OnnxExporterError as error:  # some of timm's backbones cannot be traced
-            return f"PyTorch's exporter failed on it ({type(error.__cause__ or error).__name__})"
-        traced.metadata_props["architecture"] = architecture
-        with publishing(graph) as draft:
-            onnx_ir.save(traced, draft)
-    model, weights = onnx_ir.load(graph), served.state_dict()
+    torch.manual_seed(0)
+    try:
+        onnx_ir.save(_trace(_Served(detector_class(card.kind)(card))), path)
+    except torch.onnx.OnnxExporterError as error:  # some of timm's backbones cannot be traced
+        if isinstance(error.__cause__, MemoryError | OSError):  # a fault of the moment
+            raise
+        return f"PyTorch's exporter failed on it ({type(error.__cause__ or error).__name__})"
+    return None
+
+
+def write_onnx(folder: Path, graph: Path) -> None:
+    """Write a network's ONNX file beside its weights, from its traced `graph`, with its card as metadata."""
+    card = read_network_card(folder)
+    weights = _Served(load_detector(card, folder / WEIGHTS_FILE)).state_dict()
+    model = onnx_ir.load(graph)
     for name in weights.keys() & model.graph.initializers.keys():
         model.graph.initializers[name].const_value = onnx_ir.tensor(weights[name].numpy(), name=name)
     model = optimize(model)
     model.metadata_props["card"] = card.model_dump_json()
-    onnx_ir.save(model, path)
-    return None
+    onnx_ir.save(model, folder / ONNX_FILE)
 
 
 def _trace(served: _Served) -> onnx_ir.Model:
     """Unoptimised, so that each weight still stands under its own name."""
     card = served.detector.card
-    # The exporter takes a size of 1, or two equal sizes, as fixed.
-    shape = (card.image_size,) * 2 if card.square_input else (7 * STRIDE, 9 * STRIDE)
+    if card.square_input:
+        shape = (card.image_size, card.image_size)
+        dynamic_axes = [0]
+    else:
+        shape = (7 * STRIDE, 9 * STRIDE)  # the exporter takes a size of 1, or two equal sizes, as fixed
+        dynamic_axes = [0, 1, 2]
     example = torch.zeros(2, *shape, 3, dtype=torch.uint8)
-    dimensions = (
-        {0: torch.export.Dim.DYNAMIC} if card.square_input else dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
-    )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        names = list(served.detector(as_input(example)))
         program = torch.onnx.export(
             served,
             (example,),
             input_names=["images"],
-            output_names=names,
-            dynamic_shapes=(dimensions,),
+            output_names=list(served.detector(as_input(example)).outputs()),
+            dynamic_shapes=(dict.fromkeys(dynamic_axes, torch.export.Dim.DYNAMIC),),
             optimize=False,
             verbose=False,
         )

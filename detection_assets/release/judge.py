@@ -36,10 +36,6 @@ def judge(
         return Judgement(False, result.difference, f"not shown to be better: {evidence}")
     if worse := holm(result.p_worse_by_class, CLASS_ALPHA):
         return Judgement(False, result.difference, f"significantly worse on {', '.join(worse)}, despite {evidence}")
-    if "mask" in champion.shapes and shape == "box":
-        return Judgement(
-            False, result.difference, f"it has no masks, which the champion's users get, despite {evidence}"
-        )
     return Judgement(True, result.difference, f"better: {evidence}")
 
 

@@ -26,15 +26,18 @@ class Parity:
 
 
 def compare_engines(dataset: Dataset, reference: pd.DataFrame, served: pd.DataFrame, *, masks: bool) -> Parity:
-    eval_sets = [EvalSet(dataset, detections, masks=masks) for detections in (reference, served)]
+    reference_set = EvalSet(dataset, reference, masks=masks)
+    served_set = EvalSet(dataset, served, masks=masks)
     difference = max(
-        abs(coco.mean_ap(eval_sets[0], shape) - coco.mean_ap(eval_sets[1], shape)) for shape in eval_sets[0].shapes
+        abs(coco.mean_ap(reference_set, shape) - coco.mean_ap(served_set, shape)) for shape in reference_set.shapes
     )
     # The reference's detections stand as labels for the served ones.
     as_labels = reference.assign(is_crowd=False, is_difficult=False, area=box_area(reference[XYXY].to_numpy(float)))
     twins = match(EvalSet(Dataset(dataset.images, as_labels, dataset.class_ids), served), ious=[0.98], capped=False)
-    own, other = twins.eval_set.detections[twins.hit[0]], twins.eval_set.labels.iloc[twins.label[0, twins.hit[0]]]
-    same = np.abs(own.score.to_numpy() - other.score.to_numpy()) < 0.01
-    same &= np.array([list(one) == list(two) for one, two in zip(own.attributes, other.attributes, strict=True)], bool)
+    repeats = twins.eval_set.detections[twins.hit[0]]
+    originals = twins.eval_set.labels.iloc[twins.label[0, twins.hit[0]]]
+    same = np.abs(repeats.score.to_numpy() - originals.score.to_numpy()) < 0.01
+    attribute_pairs = zip(repeats.attributes, originals.attributes, strict=True)
+    same &= np.array([list(repeated) == list(original) for repeated, original in attribute_pairs], bool)
     most = max(len(reference), len(served))
     return Parity(float(same.sum() / most) if most else 1.0, float(difference))

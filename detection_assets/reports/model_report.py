@@ -16,6 +16,7 @@ from detection_assets.evaluation.thresholds import operating_points
 from detection_assets.geometry.boxes import COCO_IOUS, XYXY
 from detection_assets.reports import charts
 from detection_assets.reports.pages import card, legend, render
+from detection_assets.settings.search import SearchResult
 
 # These keep the file small at any dataset size.
 _CHARTED_CLASSES = 20
@@ -47,7 +48,7 @@ class ReportInputs:
     rival: str = ""  # what it is compared with
     comparison: Comparison | None = None
     notes: Sequence[str] = ()
-    search: Mapping[str, Any] | None = None  # its `trials`, `winner` and `folds`
+    search: SearchResult | None = None
 
 
 class _Tile(NamedTuple):

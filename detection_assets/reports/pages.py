@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from detection_assets.datasets.images import image_file
 from detection_assets.reports import drawing
 
 
@@ -17,13 +18,11 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 @cache
@@ -49,7 +48,7 @@ def card(
 ) -> dict[str, Any]:
     """A gallery's entry: the photo of an `images` row, under `labels`, `detections` and `marked` layers."""
     size = (image.width, image.height)
-    picture = drawing.photo(image.path, size, longest)
+    picture = drawing.photo(image_file(image), size, longest)
     beside_detections = drawing.WHITE if "detections" in layers else None
     colours = {"labels": beside_detections, "detections": None, "marked": drawing.RED}
     overlays = {

@@ -1,17 +1,26 @@
 """A dataset's report: what is in it, and what is wrong with it."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.profile import profile
+from detection_assets.datasets.profile import Profile, profile
 from detection_assets.reports import charts
 from detection_assets.reports.pages import card, legend, render
 
 # These keep the file small at any dataset size.
-_CHARTED_NAMES, _PROBLEMS, _GALLERY = 60, 2000, 12
+_CHARTED_NAMES = 60
+_PROBLEMS = 2000
+_GALLERY = 12
+
+
+class Source(NamedTuple):
+    format: str
+    root: str
+    origin: str  # a phrase that follows "labels"
+    synthetic: bool
 
 
 def problem_summary(problems: pd.DataFrame) -> pd.DataFrame:
@@ -23,22 +32,24 @@ def problem_summary(problems: pd.DataFrame) -> pd.DataFrame:
     return summary.reset_index().sort_values("action", key=lambda actions: actions.map(order), kind="stable")
 
 
-def profile_report(name: str, dataset: Dataset, problems: pd.DataFrame, source: dict[str, Any]) -> str:
-    figures, summary = profile(dataset), problem_summary(problems)
+def profile_report(name: str, dataset: Dataset, problems: pd.DataFrame, source: Source, version: str) -> str:
+    figures = profile(dataset)
+    summary = problem_summary(problems)
     # Each kind gets an equal share of the list, so that a flood of one cannot hide another.
     listed = problems.groupby("kind").head(_PROBLEMS // max(1, len(summary)))
-    listed = listed.assign(file=listed.file.str.removeprefix(source["root"] + "/"), message=listed.message.str[:400])
+    listed = listed.assign(file=listed.file.str.removeprefix(source.root + "/"), message=listed.message.str[:400])
     return render(
         "profile.html",
         name=name,
         source=source,
+        version=version,
         dataset=dataset,
         figures=figures,
         summary=summary.to_dict("records"),
         problems=listed.astype({"line": "Int64"}).astype(object).fillna("").to_dict("records"),
         problem_count=len(problems),
         charts=_charts(figures) if len(dataset.instances) else {},
-        legend=legend(dataset.classes, figures["classes"].index),
+        legend=legend(dataset.classes, figures.classes.index),
         gallery=[
             card(
                 image,
@@ -61,7 +72,7 @@ def _showcase(dataset: Dataset) -> pd.DataFrame:
     return dataset.images[dataset.images.image_id.isin(chosen[:_GALLERY])]
 
 
-def _charts(figures: dict[str, Any]) -> dict[str, charts.Chart]:
+def _charts(figures: Profile) -> dict[str, charts.Chart]:
     def balance(counts: pd.DataFrame) -> charts.Chart:
         return charts.bars(counts[:_CHARTED_NAMES].to_dict(), "Objects", stacked=True)
 
@@ -69,14 +80,16 @@ def _charts(figures: dict[str, Any]) -> dict[str, charts.Chart]:
         shares = counts / counts.sum().clip(lower=1)
         return charts.lines({split: (shares.index, shares[split]) for split in shares}, x, y, steps=True, log_x=log_x)
 
-    together, sizes, centres = figures["together"], figures["image_sizes"], (np.arange(20) + 0.5) / 20
-    found = {
-        "Objects by class": balance(figures["classes"]),
-        "Objects by attribute": balance(figures["attributes"]) if len(figures["attributes"]) else None,
-        "Objects an image": distribution(figures["objects_an_image"], "Objects", "Share of images"),
-        "Box size": distribution(figures["sides"], "√area / the image's longer side", "Share of objects", log_x=True),
-        "Box aspect": distribution(figures["aspects"], "Width / height", "Share of objects", log_x=True),
-        "Box centres": charts.heatmap(figures["positions"], centres, centres, "Across the image", "Down the image"),
+    together = figures.together
+    sizes = figures.image_sizes
+    centres = (np.arange(20) + 0.5) / 20
+    by_title = {
+        "Objects by class": balance(figures.classes),
+        "Objects by attribute": balance(figures.attributes) if len(figures.attributes) else None,
+        "Objects an image": distribution(figures.objects_an_image, "Objects", "Share of images"),
+        "Box size": distribution(figures.sides, "√area / the image's longer side", "Share of objects", log_x=True),
+        "Box aspect": distribution(figures.aspects, "Width / height", "Share of objects", log_x=True),
+        "Box centres": charts.heatmap(figures.positions, centres, centres, "Across the image", "Down the image"),
         "Image sizes": charts.bubbles(sizes.width, sizes.height, sizes.images.to_numpy(), "Width", "Height"),
         "Images that hold both classes": charts.heatmap(
             together.to_numpy() / np.diag(together)[:, None],
@@ -89,4 +102,4 @@ def _charts(figures: dict[str, Any]) -> dict[str, charts.Chart]:
         if len(together) > 1
         else None,
     }
-    return {title: chart for title, chart in found.items() if chart}
+    return {title: chart for title, chart in by_title.items() if chart}

@@ -1,1 +1,1 @@
-"""The project file, and each kind of model's settings."""
+"""The settings that the lower layers read, and a model's card."""

@@ -18,6 +18,7 @@ from pydantic import (
 from detection_assets.errors import UserError
 
 Parsed = TypeVar("Parsed")
+Group = TypeVar("Group", bound="Settings")
 
 
 def _anchor(path: Path, info: ValidationInfo) -> Path:
@@ -44,6 +45,10 @@ class Settings(BaseModel):
                 hint = f" (did you mean `{close[0]}`?)" if close else ""
                 raise ValueError(f"unknown key `{key}`{hint}; the keys are {', '.join(cls.model_fields)}")
         return values
+
+    def part(self, group: type[Group]) -> Group:
+        """Just the fields of one of its base classes, for the stage that reads those."""
+        return group(**{name: getattr(self, name) for name in group.model_fields})
 
 
 def parse(kind: type[Parsed], values: Any, origin: str, folder: Path | None = None) -> Parsed:

@@ -1,59 +1,68 @@
-"""All that is needed, beside its weights, to rebuild and use a model."""
+"""A model's card: all that serving needs beside the weights, and nothing of how they were trained."""
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, ConfigDict
 
+from detection_assets.errors import UserError
 from detection_assets.geometry.boxes import round_up
 from detection_assets.geometry.framing import Framing
-from detection_assets.settings.models import EnsembleSettings, NetworkSettings
 
+CARD_FILE = "card.json"
+CARD_FORMAT = 2
 PAD_VALUE = 114
 STRIDE = 32
 
+TtaPass = Literal["flip", "zoom"]
 
-class Card(BaseModel):
+
+class Calibration(BaseModel):
+    """The part of a card that can change while the weights stay. It is filled in when the model is exported."""
+
+    model_config = ConfigDict(frozen=True)
+
+    score_thresholds: dict[str, float] = {}
+    precision_target: float | None = None  # that the thresholds were chosen for; None: the best F1
+    class_ids: dict[str, int] = {}  # that results are written under
+    attribute_ids: dict[str, int] = {}
+
+
+class Card(Calibration):
     """What a model predicts."""
 
+    format: int = CARD_FORMAT
+    kind: str
     classes: list[str]
     masks: bool = False
     attributes: list[str] = []
     classes_with_attributes: list[str] = []
-    score_thresholds: dict[str, float] = {}  # filled in when the model is exported
-    class_ids: dict[str, int] = {}  # likewise: the ids that the labels use
-    attribute_ids: dict[str, int] = {}
     max_detections: int = 300
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        return cls.model_validate_json((folder / "card.json").read_bytes())
+    @property
+    def calibration(self) -> Calibration:
+        return Calibration(**self.model_dump(include=set(Calibration.model_fields)))
 
     def write(self, folder: Path) -> None:
-        (folder / "card.json").write_text(self.model_dump_json(indent=1), encoding="utf-8")
+        (folder / CARD_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
 
 class ModelCard(Card):
     """One network."""
 
-    settings: NetworkSettings = Field(discriminator="kind")
     image_size: int
     square_input: bool = False
+    tile: int | None = None
+    tile_overlap: float = 0.25
+    tta: list[TtaPass] = []
     attribute_thresholds: list[float] = []
-    object_sides: list[float] = [16, 256]  # the training objects' range, in input pixels
-    object_aspects: list[float] = [0.5, 1, 2]  # height / width
-    decoding: dict[str, Any] = {}
-    architecture: dict[str, Any] = {}  # of a network that came from a checkpoint
-
-    @field_validator("settings")
-    @classmethod
-    def _concrete(cls, settings: NetworkSettings) -> NetworkSettings:
-        return settings.sized(gpu=False)
+    decoding: dict[str, str] = {}
+    network: dict[str, Any] = {}  # the kind's own record of how to build it
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.image_size, self.settings.tile, self.settings.tile_overlap)
+        return Framing(self.image_size, self.tile, self.tile_overlap)
 
     def input_shape(self, height: int, width: int) -> tuple[int, int]:
         """The shape to which a resized image is padded, on the right and below, with `PAD_VALUE`."""
@@ -65,16 +74,46 @@ class ModelCard(Card):
 class EnsembleCard(Card):
     """Each member is a model's folder under `members/`."""
 
-    settings: EnsembleSettings
     weights: dict[str, float]
 
 
 def read_card(folder: Path) -> ModelCard | EnsembleCard:
-    values = json.loads((folder / "card.json").read_bytes())
-    return EnsembleCard(**values) if values["settings"]["kind"] == "ensemble" else ModelCard(**values)
+    path = folder / CARD_FILE
+    try:
+        values = json.loads(path.read_bytes())
+        if values.get("format", 1) > CARD_FORMAT:
+            raise UserError(f"{path} is of format {values['format']}. Upgrade detection-assets to read it.")
+        if "format" not in values:
+            values = _from_format_1(values)
+        return EnsembleCard(**values) if "weights" in values else ModelCard(**values)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not a model's card: {error}") from None
+
+
+def read_network_card(folder: Path) -> ModelCard:
+    card = read_card(folder)
+    assert isinstance(card, ModelCard)
+    return card
 
 
 def network_folders(folder: Path) -> list[Path]:
     """A model's own folder, or its members'."""
     card = read_card(folder)
     return [folder / "members" / name for name in card.weights] if isinstance(card, EnsembleCard) else [folder]
+
+
+def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 held every training setting, and the network's description among them."""
+    settings = values["settings"]
+    if "weights" in values:
+        return values | {"kind": settings["kind"]}
+    structural = ("backbone", "pretrained", "channels", "grid_size", "boxes_per_cell")
+    network = {name: settings[name] for name in structural if name in settings}
+    network |= {name: values[name] for name in ("object_sides", "object_aspects")}
+    return values | {
+        "kind": settings["kind"],
+        "tile": settings["tile"],
+        "tile_overlap": settings["tile_overlap"],
+        "tta": [name for name in ("flip", "zoom") if settings["tta"] and name in settings["augment"]],
+        "network": network | values["architecture"],
+    }

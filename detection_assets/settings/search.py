@@ -1,10 +1,11 @@
-"""A search over a model's settings."""
+"""A search over a model's settings, and its result."""
 
 from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
 
 from detection_assets.settings.base import Settings
+from detection_assets.store.stage import Facts
 
 
 class Range(Settings):
@@ -40,3 +41,20 @@ class Search(Settings):
         if not (self.trials or self.minutes):
             raise ValueError("give the search a budget: `trials` or `minutes`")
         return self
+
+
+class SearchTrial(BaseModel):
+    trial: int  # from 1
+    changes: dict[str, Any]  # to the model's settings
+    outcome: str
+    ap: float | None
+    seconds: float
+
+
+class SearchResult(Facts):
+    winner: dict[str, Any]  # the best trial's changes
+    trials: list[SearchTrial]
+    folds: int | None
+
+    def identity(self) -> Any:
+        return self.model_dump(exclude={"trials": {"__all__": {"seconds"}}})

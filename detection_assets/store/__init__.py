@@ -1,1 +1,1 @@
-"""Everything the pipeline writes: fingerprinted artifacts, tables, caches and SQL views."""
+"""The machinery of the store: stages and their keys, sealed folders, memos and table schemas."""

@@ -1,65 +1,154 @@
-"""Work on single files, remembered so that a growing dataset pays only for what is new."""
+"""One dataset's artifacts: each is checked when it is read, and made again if it is damaged."""
 
-import os
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from filelock import FileLock
 
-from detection_assets.errors import UserError
-from detection_assets.store.fingerprints import file_hash
-from detection_assets.store.tables import write_table
+from detection_assets.errors import DamagedError, UserError
+from detection_assets.store.atomic import (
+    discard,
+    discard_drafts,
+    explaining_full_disk,
+    publishing,
+    subfolders,
+    withdraw,
+    write_text,
+)
+from detection_assets.store.files import HashedFile, unchanged
+from detection_assets.store.root import Store
+from detection_assets.store.seals import Manifest, read_manifest, seal, verify
+from detection_assets.store.stage import FACTS_FILE, Artifact, FactsT, Placement, Stage, Workspace, parts_of
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+logger = logging.getLogger(__name__)
 
-# A file changed this recently could change again within one tick of its file system's clock.
-_SETTLED_NANOSECONDS = 2_000_000_000
-_QUICK_SECONDS = 0.0003
-
-
-def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` on every core, for work that releases the GIL, as decoding and hashing do.
-
-    It stays in this thread for as long as the items are so quick that trading the GIL would double their cost.
-    """
-    results: list[Result] = []
-    started = time.perf_counter()
-    while len(results) < len(items) and time.perf_counter() - started < 0.02 + _QUICK_SECONDS * len(results):
-        results.append(work(items[len(results)]))
-    pieces = [items[start : start + 4] for start in range(len(results), len(items), 4)]
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return results + [result for done in pool.map(lambda piece: list(map(work, piece)), pieces) for result in done]
+POINTER = "CURRENT"
+SPARE_VERSIONS = 2  # kept beside those in use, so that undoing an edit or an override costs nothing
 
 
-def cached(cache: Path, paths: Mapping[str, str], work: Callable[[str], Any]) -> tuple[dict[str, Any], int]:
-    """`work(path)` for each key of `paths`, and how many were not in `cache`, which keeps just these keys."""
-    known: dict[str, Any] = {}
-    if cache.exists():
-        table = pq.ParquetFile(cache).read()
-        known = dict(zip(table["key"].to_pylist(), table["value"].to_pylist(), strict=True))
-    new = [key for key in paths if key not in known]
-    known.update(zip(new, in_threads(work, [paths[key] for key in new]), strict=True))
-    results = {key: known[key] for key in paths}
-    if new:
-        write_table(cache, pa.table({"key": list(results), "value": list(results.values())}))
-    return results, len(new)
+@dataclass(frozen=True)
+class Cache:
+    """Names are those of assets within the dataset, such as `splits` and `grid/model`."""
+
+    store: Store
+    dataset: str
+
+    @property
+    def memos(self) -> Path:
+        return self.store.root / "cache" / self.dataset
+
+    def home(self, name: str = "") -> Path:
+        return self.store.root / "artifacts" / self.dataset / name
+
+    def build(
+        self, name: str, stage: Stage[FactsT], placement: Placement | None = None, *, force: bool = False
+    ) -> Artifact[FactsT]:
+        """Make the stage's artifact current. The stage runs only if there is no intact one, or with `force`."""
+        self.store.claim()
+        home = self.home(name)
+        folder = home / stage.key
+        with explaining_full_disk(self.store.root):
+            home.mkdir(parents=True, exist_ok=True)
+            with FileLock(home / ".lock"):
+                artifact = None if force else self._intact(name, folder, stage.facts_type())
+                artifact = artifact or self._run(name, folder, stage, placement or Placement())
+                if self._pointer(name) != folder:
+                    write_text(home / POINTER, folder.name)
+        return artifact
+
+    def holds(self, name: str, stage: Stage[FactsT]) -> bool:
+        return (self.home(name) / stage.key).is_dir()
+
+    def was_built(self, name: str) -> bool:
+        """Whether the asset has ever been materialised, whatever has become of its artifact."""
+        return (self.home(name) / POINTER).exists()
+
+    def current(self, name: str, facts_type: type[FactsT]) -> Artifact[FactsT]:
+        """The artifact that was last built. Raises `DamagedError` if it is not intact."""
+        asset = f"{self.dataset}/{name}"
+        if not self.was_built(name):
+            raise UserError(
+                f"{asset} has not been materialised in {self.store.root}. Select it with its parents: '*{asset}'."
+            )
+        return self.open(name, self._pointer(name), facts_type)
+
+    def open(self, name: str, folder: Path, facts_type: type[FactsT]) -> Artifact[FactsT]:
+        """One of an asset's artifacts, for reading. A store of format 1 has no manifests until it is written to."""
+        try:
+            manifest = Manifest(files={}) if self.store.format() == 1 else verify(folder)
+            return Artifact(name, folder, _read_facts(folder, facts_type), manifest)
+        except DamagedError as error:
+            raise DamagedError(f"{error}. Materialise '*{self.dataset}/{name}' to make it again.") from None
+
+    def forget(self, name: str) -> None:
+        """Leave an asset without a current artifact."""
+        discard(self.home(name) / POINTER)
+
+    def prune(self) -> int:
+        """Remove all but the current artifacts, their ancestors and a few spares. Returns how many went."""
+        pointers = [path for pattern in (f"*/{POINTER}", f"*/*/{POINTER}") for path in self.home().glob(pattern)]
+        names = [pointer.parent.relative_to(self.home()).as_posix() for pointer in pointers]
+        in_use: set[Path] = set()
+        unvisited = list(map(self._pointer, names))
+        while unvisited:
+            folder = unvisited.pop()
+            if folder not in in_use:
+                in_use.add(folder)
+                with suppress(DamagedError):
+                    unvisited += map(self.home, read_manifest(folder).parents)
+        removed = 0
+        for name in names:
+            with FileLock(self.home(name) / ".lock"):
+                unused = [folder for folder in subfolders(self.home(name)) if folder not in in_use]
+                unused.sort(key=lambda folder: folder.stat().st_mtime_ns)
+                for folder in unused[:-SPARE_VERSIONS]:
+                    withdraw(folder)
+                    removed += 1
+        return removed
+
+    def _pointer(self, name: str) -> Path:
+        """The folder that `CURRENT` names. A missing or damaged pointer gives one that does not exist."""
+        pointer = self.home(name) / POINTER
+        key = pointer.read_bytes() if pointer.is_file() else b""
+        return pointer.with_name(key.decode() if key.replace(b"-", b"").isalnum() else "none")
+
+    def _intact(self, name: str, folder: Path, facts_type: type[FactsT]) -> Artifact[FactsT] | None:
+        if not folder.exists():
+            return None
+        try:
+            manifest = verify(folder)
+            return Artifact(name, folder, _read_facts(folder, facts_type), manifest)
+        except DamagedError as error:
+            logger.warning(f"{error}, so {self.dataset}/{name} is made again")
+            return None
+
+    def _run(self, name: str, folder: Path, stage: Stage[FactsT], placement: Placement) -> Artifact[FactsT]:
+        checkpoints = self.store.root / "checkpoints" / self.dataset / name
+        discard_drafts(folder.parent)
+        with publishing(folder) as draft:
+            draft.mkdir()
+            with unchanged(list(parts_of(stage, HashedFile))):
+                facts = stage.run(Workspace(draft, self.memos, checkpoints / folder.name, placement))
+            (draft / FACTS_FILE).write_text(facts.model_dump_json(indent=1), encoding="utf-8")
+            manifest = seal(draft, [parent.address for parent in parts_of(stage, Artifact)])
+            withdraw(folder)
+        discard(checkpoints)
+        # Read back, so that a first run passes on exactly what later ones will.
+        return Artifact(name, folder, _read_facts(folder, stage.facts_type()), manifest, reused=False)
 
 
-def content_hashes(cache: Path, paths: Iterable[str]) -> list[str]:
-    """Each file's hash, read again whenever its inode, size, modification or change time differs."""
-    now = time.time_ns()
+class SourceCache(Cache):
+    """The datasets that are not the user's own. Any dataset may use them."""
 
-    def identity(path: str) -> str:
-        status = os.stat(path)
-        unsettled = now if now - status.st_ctime_ns < _SETTLED_NANOSECONDS else ""
-        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {unsettled} {path}"
+    @property
+    def memos(self) -> Path:
+        return self.store.root / "downloads"
 
+
+def _read_facts(folder: Path, facts_type: type[FactsT]) -> FactsT:
     try:
-        return list(cached(cache, {identity(path): path for path in paths}, file_hash)[0].values())
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        return facts_type.model_validate_json((folder / FACTS_FILE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise DamagedError(f"{folder / FACTS_FILE} is missing or damaged") from None

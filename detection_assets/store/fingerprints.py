@@ -1,4 +1,4 @@
-"""Short, stable hashes of files, tables and settings."""
+"""Short, stable hashes of JSON values and tables. Baseline files and the state hold them, so they never change."""
 
 import hashlib
 import json
@@ -7,14 +7,6 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
-
-
-def file_hash(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        digest = hashlib.sha256()
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()[:32]
 
 
 def fingerprint(*inputs: Any) -> str:

@@ -9,12 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from detection_assets.errors import DamagedError
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.store.atomic import publishing
 
 SPLITS = ("train", "val", "test")
 
-_TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TEXT = pa.string()
+_WHOLE = pa.int64()
+_REAL = pa.float64()
+_FLAG = pa.bool_()
 _BOX = dict.fromkeys(XYXY, _REAL)
 _TRAITS = {"attributes": pa.list_(_TEXT), "attributes_known": _FLAG, "is_crowd": _FLAG, "is_difficult": _FLAG}
 _ORIGIN = {"file": _TEXT, "line": _WHOLE}
@@ -32,6 +36,10 @@ INSTANCES = pa.schema(
 )
 PROBLEMS = pa.schema({**_ORIGIN, "kind": _TEXT, "action": _TEXT, "message": _TEXT})
 ASSIGNMENTS = pa.schema({"image_id": _TEXT, "content_hash": _TEXT, "split": _TEXT})
+SIMILAR_PAIRS = pa.schema({"first": _TEXT, "second": _TEXT, "same": _FLAG})  # of content hashes
+LINKS = pa.schema({"content_hash": _TEXT, "same_as": _TEXT})
+SIGNATURES = pa.schema({"content_hash": _TEXT, "signature": pa.binary()})
+ALIASES = pa.schema({"content_hash": _TEXT, "group": _WHOLE})
 EPOCHS = pa.schema({"epoch": _WHOLE, "seconds": _REAL, "images_per_second": _REAL, "loss": _REAL, "val_ap": _REAL})
 PREDICTIONS = pa.schema(
     {"split": _TEXT, "image_id": _TEXT, "class_name": _TEXT, "score": _REAL, **_BOX}
@@ -47,6 +55,7 @@ RELEASES = pa.schema(
         "decision": _TEXT,
         "reason": _TEXT,
         "floors": _TEXT,
+        "bundle": _TEXT,
     }
 )
 SUGGESTIONS = pa.schema({"rank": _WHOLE, "image_id": _TEXT, "path": _TEXT, "uncertainty": _REAL, "detections": _WHOLE})
@@ -79,12 +88,28 @@ def write_table(path: Path, table: pd.DataFrame | pa.Table, schema: pa.Schema | 
         pq.write_table(table.replace_schema_metadata(), draft)
 
 
-def read_table(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
+def read_table(path: Path | str, columns: list[str] | None = None) -> pd.DataFrame:
     return pq.ParquetFile(path).read(columns).to_pandas()
 
 
 def read_rows(path: Path, column: str, values: pd.Series) -> pd.DataFrame:
     """The rows whose `column` is one of `values`, without ever holding the others."""
-    file, wanted = pq.ParquetFile(path), pa.array(values, _TEXT)
-    pieces = [piece.filter(pc.is_in(piece[column], wanted)) for piece in file.iter_batches(use_threads=False)]
+    file = pq.ParquetFile(path)
+    kept = pa.array(values, _TEXT)
+    pieces = [piece.filter(pc.is_in(piece[column], kept)) for piece in file.iter_batches(use_threads=False)]
     return pa.Table.from_batches(pieces, file.schema_arrow).to_pandas()
+
+
+def read_state_table(path: Path | str, content: bytes | None = None) -> pa.Table:
+    """A table that cannot be made again, from its `content` if that has been read."""
+    try:
+        return pq.ParquetFile(pa.BufferReader(Path(path).read_bytes() if content is None else content)).read()
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the system's refusal, and not Arrow's
+            raise
+        raise DamagedError(f"{path} is damaged, and cannot be made again. Restore it from a backup.") from None
+
+
+def read_state_rows(path: Path | str, content: bytes | None = None) -> list[Any]:
+    """The same, as a tuple a row."""
+    return list(zip(*(column.to_pylist() for column in read_state_table(path, content).columns), strict=True))

@@ -1,1 +1,1 @@
-"""The image pack, augmentation and the one training loop."""
+"""The image cache, augmentation and the one training loop."""

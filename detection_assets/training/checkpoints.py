@@ -1,16 +1,19 @@
 """A training's whole state in one file, from which a killed run goes on."""
 
+import logging
 import time
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel
-from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
-from detection_assets.inference.torch_engine import save_tensors
-from detection_assets.store.atomic import publishing
+from detection_assets.inference.torch_engine import serialised
+from detection_assets.store.atomic import read_checked, write_checked
 from detection_assets.training.step import Stepper
+
+logger = logging.getLogger(__name__)
 
 
 class Epoch(BaseModel):
@@ -40,31 +43,33 @@ class TrainingState(BaseModel):
 class Checkpoints:
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self._saved_at, self._cost = time.monotonic(), 0.0
+        self._saved_at = time.monotonic()
+        self._cost = 0.0  # the seconds that the last one took
 
     def due(self, *, epoch_ended: bool) -> bool:
         """At an epoch's end, and every minute of a long one, but never for over 2% of the time."""
-        return self.path is not None and time.monotonic() - self._saved_at >= max(
-            50 * self._cost, 0 if epoch_ended else 60
-        )
+        interval = max(50 * self._cost, 0 if epoch_ended else 60)
+        return self.path is not None and time.monotonic() - self._saved_at >= interval
 
     def save(self, state: TrainingState, stepper: Stepper, best: dict[str, Tensor]) -> None:
         assert self.path
         started = time.monotonic()
-        with publishing(self.path) as draft:
-            tensors = stepper.state() | {f"best/{name}": tensor for name, tensor in best.items()}
-            save_tensors(tensors, draft, {"state": state.model_dump_json()})
+        tensors = stepper.state() | {f"best/{name}": tensor for name, tensor in best.items()}
+        tensors["state"] = torch.frombuffer(bytearray(state.model_dump_json().encode()), dtype=torch.uint8)
+        write_checked(self.path, serialised(tensors))
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - started
 
     def restore(self, stepper: Stepper) -> tuple[TrainingState, dict[str, Tensor]]:
-        """The saved state and best weights, with `stepper` set back to them; a fresh state if there is no file."""
+        """The saved state and best weights, with `stepper` set back to them. Without an intact file, a fresh state."""
         if not (self.path and self.path.exists()):
             return TrainingState(), {}
-        with safe_open(self.path, "pt") as file:
-            state = TrainingState.model_validate_json(file.metadata()["state"])
-        tensors = load_file(self.path)
+        content = read_checked(self.path)
+        if content is None:
+            logger.warning(f"{self.path} is damaged, so the training starts again")
+            return TrainingState(), {}
+        tensors = load(content)
         stepper.restore(tensors)
-        return state, {
-            name.removeprefix("best/"): tensor.clone() for name, tensor in tensors.items() if name.startswith("best/")
-        }
+        state = TrainingState.model_validate_json(tensors["state"].numpy().tobytes())
+        logger.info(f"Resuming after {len(state.epochs)} epochs, from {self.path}")
+        return state, {name.removeprefix("best/"): tensors[name] for name in tensors if name.startswith("best/")}

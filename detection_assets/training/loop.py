@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from detection_assets.training.schedule import schedule_at
 from detection_assets.training.step import Stepper
 from detection_assets.training.train_set import TrainSet
 
+logger = logging.getLogger(__name__)
+
 _VALIDATION_SHARE = 0.06  # of a time budget
 _STEPS_BETWEEN_WAITS = 16  # a GPU's queue is drained this often, so that the clock tells the truth
 
@@ -35,7 +38,11 @@ class Trained:
 
 def batch_size_for(settings: ModelSettings, images: int) -> int:
     """Small sets want many steps, and large ones can afford steadier ones."""
-    return settings.batch_size or (8 if images < 2_000 else 16 if images < 20_000 else 32)
+    if settings.batch_size:
+        return settings.batch_size
+    if images < 2_000:
+        return 8
+    return 16 if images < 20_000 else 32
 
 
 def epochs_for(settings: ModelSettings, images: int) -> int | None:
@@ -45,6 +52,7 @@ def epochs_for(settings: ModelSettings, images: int) -> int | None:
 
 def train(
     detector: Detector,
+    settings: ModelSettings,
     train_set: TrainSet,
     validate: Callable[[Detector], float],
     hardware: Hardware,
@@ -54,20 +62,20 @@ def train(
     spent: float = 0.0,
     effort: float = 1.0,
 ) -> Trained:
-    """Train for the card's budget, of which `spent` seconds went on setting up.
+    """Train for the settings' budget, of which `spent` seconds went on setting up.
 
     An existing `checkpoint` is resumed. `validate` gives a detector's AP, by which the best epoch is kept.
     `effort` scales the budget and the learning rate.
     """
     keep_freed_memory()
-    called, settings = time.monotonic(), detector.card.settings
-    stepper, checkpoints = Stepper(detector, hardware, effort), Checkpoints(checkpoint)
-    feed = Feed(train_set, batch_size_for(settings, len(train_set)), hardware.device, fixed_shapes=stepper.replays)
+    called = time.monotonic()
+    stepper = Stepper(detector, hardware, settings.learning_rate * effort, settings.augment)
+    checkpoints = Checkpoints(checkpoint)
+    batch_size = batch_size_for(settings, len(train_set))
+    feed = Feed(train_set, batch_size, hardware.device, seed=settings.seed, fixed_shapes=stepper.replays)
     epochs = epochs_for(settings, len(train_set))
     steps = max(1, round(epochs * effort)) * feed.steps_an_epoch if epochs else None
     state, best = checkpoints.restore(stepper)
-    if state.step:
-        progress.say(f"Resuming after {len(state.epochs)} epochs, from {checkpoint}")
     origin = called - (state.seconds or spent)
     setting_up = 0 if state.step else time.monotonic() - origin
 
@@ -78,12 +86,14 @@ def train(
         return ranks.agreed(min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1)
 
     losses: list[Tensor] = []
-    lap, share = time.monotonic(), share_done()
-    starts_small = detector.starts_small and effort > 0.5  # a short warm start has no time to grow again
+    lap = time.monotonic()
+    share = share_done()
+    zooms = "zoom" in settings.augment
+    resizing = detector.progressive_resizing and effort > 0.5  # a short warm start has no time to grow again
     while not state.finished:
         torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0]))
-        now = schedule_at(train_set, share, state.step, len(state.epochs), starts_small=starts_small)
-        losses.append(stepper(feed[state.step], now))
+        schedule = schedule_at(train_set, share, state.step, len(state.epochs), zooms=zooms, resizing=resizing)
+        losses.append(stepper(feed[state.step], schedule))
         state.step += 1
         share = share_done()
         state.finished = share >= 1
@@ -99,7 +109,9 @@ def train(
             stepper.share_statistics()
             ap = _validated(state, validate, stepper.averaged) if affordable or state.finished else None
             if ap is not None and ap >= state.best_ap:
-                state.best_ap, state.best_epoch, best = ap, len(state.epochs) + 1, _copied(stepper.averaged)
+                state.best_ap = ap
+                state.best_epoch = len(state.epochs) + 1
+                best = _copied(stepper.averaged)
             _end_epoch(state, feed, ap)
         state.seconds = time.monotonic() - origin
         if saving:
@@ -108,7 +120,7 @@ def train(
             progress.epoch_ended(state.epochs)
             lap = time.monotonic()
     if stepper.pieces > 1:
-        progress.say(f"Each batch was cut into {stepper.pieces} parts to fit in the GPU's memory")
+        logger.info(f"Each batch was cut into {stepper.pieces} parts to fit in the GPU's memory")
     last = _copied(stepper.averaged)
     stepper.averaged.load_state_dict(best)
     return Trained(stepper.averaged, last, state)

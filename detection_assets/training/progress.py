@@ -1,5 +1,6 @@
 """Telling the user how a training goes: one line an epoch, and a bar only on a terminal."""
 
+import logging
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,6 +13,8 @@ import rich.progress
 from detection_assets.store import tables
 from detection_assets.training.checkpoints import Epoch
 
+logger = logging.getLogger(__name__)
+
 
 class Progress:
     """`epochs_table`, if given, is rewritten after each epoch, for the `epochs` view.
@@ -21,14 +24,15 @@ class Progress:
 
     def __init__(
         self,
-        say: Callable[[str], None] = print,
         epochs_table: Path | None = None,
         watch: Callable[[float, float], None] | None = None,
         *,
         bar: bool = True,
     ) -> None:
-        self.say, self.epochs_table, self._watch = say, epochs_table, watch
-        self._left, self._share = timedelta(), 0.0
+        self.epochs_table = epochs_table
+        self._watch = watch
+        self._left = timedelta()
+        self._share = 0.0
         # Bars in captured logs have frozen Dagster's UI.
         self._bar = rich.progress.Progress(
             console=rich.console.Console(stderr=True), transient=True, disable=not (bar and sys.stderr.isatty())
@@ -52,7 +56,7 @@ class Progress:
             write_epochs(self.epochs_table, epochs)
         last = epochs[-1]
         ap = "" if last.val_ap is None else f", val AP {last.val_ap:.3f}"
-        self.say(
+        logger.info(
             f"Epoch {last.epoch}: loss {last.loss:.3f}{ap}, {last.images_per_second:.0f} images/s, ETA {self._left}"
         )
         if self._watch and last.val_ap is not None:

@@ -9,9 +9,10 @@ from detection_assets.training.train_set import TrainSet
 
 WARMUP = 0.05  # of the budget
 FINAL_RATE = 0.02  # of the peak
-MOSAIC_SHARE, MOSAIC_UNTIL = 0.7, 0.8  # of the images, and of the budget
+MOSAIC_SHARE = 0.7  # of the images
+MOSAIC_UNTIL = 0.8  # of the budget
 MOSAIC_FROM_EPOCH = 20  # it slows learning, and pays only once the images have grown familiar
-GROWTH = ((0.35, 0.55), (0.7, 0.75))  # until this share of the budget, images are scaled by this
+PROGRESSIVE_SCALES = {0.35: 0.55, 0.7: 0.75}  # until this share of the budget: the images' scale
 SMALLEST_SIZE = 128  # to which they shrink
 
 
@@ -22,21 +23,22 @@ class ScheduleState(NamedTuple):
     canvas: Canvas | None
 
 
-def schedule_at(train_set: TrainSet, progress: float, step: int, epoch: int, *, starts_small: bool) -> ScheduleState:
-    """The recipe when `progress` of the budget is spent."""
+def schedule_at(
+    train_set: TrainSet, progress: float, step: int, epoch: int, *, zooms: bool, resizing: bool
+) -> ScheduleState:
+    """The recipe when `progress` of the budget is spent. Progressive `resizing` needs an augmentation that `zooms`."""
     cosine = FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
-    scale = next((scale for until, scale in GROWTH if starts_small and progress < until), 1.0)
+    scale = next((scale for until, scale in PROGRESSIVE_SCALES.items() if resizing and progress < until), 1.0)
+    scale = min(max(scale, SMALLEST_SIZE / train_set.card.image_size), 1.0)
     return ScheduleState(
         rate=min((progress + 1e-3) / WARMUP, 1) * cosine,
-        mosaic=MOSAIC_SHARE * (epoch >= MOSAIC_FROM_EPOCH and progress < MOSAIC_UNTIL),
+        mosaic=MOSAIC_SHARE if epoch >= MOSAIC_FROM_EPOCH and progress < MOSAIC_UNTIL else 0.0,
         averaging=1 / (1 + 0.05 * step),  # the mean of about the last 5% of the steps
-        canvas=_canvas(train_set, min(max(scale, SMALLEST_SIZE / train_set.card.image_size), 1.0)),
+        canvas=_canvas(train_set, scale) if zooms and not train_set.card.square_input else None,
     )
 
 
-def _canvas(train_set: TrainSet, scale: float) -> Canvas | None:
+def _canvas(train_set: TrainSet, scale: float) -> Canvas:
     """The mean image's shape, so that little is padding where photos are both tall and wide."""
-    if train_set.card.square_input or "zoom" not in train_set.card.settings.augment:
-        return None
     width, height = (max(1, int(side * scale / STRIDE + 0.5)) * STRIDE for side in train_set.mean_size)
     return Canvas(height, width, scale)

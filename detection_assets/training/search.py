@@ -1,14 +1,15 @@
 """Trying settings with Optuna, on val or by cross-validation. The test split is never given to it."""
 
 import json
+import logging
 import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
@@ -18,16 +19,18 @@ from optuna.trial import FrozenTrial, TrialState
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.profile import framing_for
-from detection_assets.errors import UserError
-from detection_assets.models.kinds import design_card
-from detection_assets.settings.models import NetworkSettings
-from detection_assets.settings.search import Range, Search
-from detection_assets.store.atomic import discard, write_text
+from detection_assets.errors import TransientError, UserError
+from detection_assets.models.design import design_card
+from detection_assets.settings.models import ModelSettings
+from detection_assets.settings.search import Range, Search, SearchResult, SearchTrial
+from detection_assets.store.atomic import discard, read_checked, write_checked
 from detection_assets.store.fingerprints import fingerprint
 from detection_assets.training.loop import batch_size_for, epochs_for
 from detection_assets.training.progress import Progress
 from detection_assets.training.recipe import TrainJob, fit
 from detection_assets.training.train_set import write_train_set
+
+logger = logging.getLogger(__name__)
 
 _RANDOM_TRIALS = 5  # before the sampler starts to model the results
 _TRIALS_BEFORE_PRUNING = 3
@@ -37,45 +40,51 @@ _MARKS = 5  # trials are compared at each fifth of their budgets, from the secon
 
 @dataclass(frozen=True)
 class SearchJob:
-    settings: NetworkSettings
+    settings: ModelSettings
     train: Dataset
-    val: Dataset
+    val: Dataset | None  # None under cross-validation
     shards: Path
     folder: Path  # what a killed search goes on from
     gpu: bool
 
 
-def search(job: SearchJob, say: Callable[[str], None]) -> dict[str, Any]:
-    """Run the trials. Returns them, and the `winner`'s changes to the settings."""
+class Fold(NamedTuple):
+    train: Dataset
+    val: Dataset
+
+
+def search(job: SearchJob) -> SearchResult:
     plan = job.settings.search
     assert plan
-    folds = cross_validation(job.train, plan.folds) if plan.folds else [(job.train, job.val)]
-    study, repeats = _study(job, plan), 0
+    folds = [Fold(job.train, job.val)] if job.val else cross_validation(job.train, plan.folds or 0)
+    study = _study(job, plan)
+    repeats = 0
     while not _spent(plan, done := _done(study)) and repeats < _REPEATS:
         seed = (job.settings.seed + len(study.get_trials(deepcopy=False))) % 2**32
         study.sampler = RandomSampler(seed) if repeats else TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-        trial, started = study.ask(), time.monotonic()
+        trial = study.ask()
+        started = time.monotonic()
         changes = {name: _suggest(trial, job.settings, name, choices) for name, choices in plan.space.items()}
-        repeats = repeats + 1 if any(each.user_attrs["changes"] == changes for each in done) else 0
+        repeats = repeats + 1 if any(earlier.user_attrs["changes"] == changes for earlier in done) else 0
         if repeats:  # the same settings would give the same result
             study.tell(trial, state=TrialState.FAIL)
             continue
-        say(f"Trial {len(done) + 1}: {json.dumps(changes)}")
-        outcome, ap = _run(job, trial, changes, folds, say)
+        logger.info(f"Trial {len(done) + 1}: {json.dumps(changes)}")
+        outcome, ap = _run(job, trial, changes, folds)
         for name, value in {"changes": changes, "outcome": outcome, "seconds": time.monotonic() - started}.items():
             trial.set_user_attr(name, value)
         if outcome == "complete":
             study.tell(trial, ap)
         else:
             study.tell(trial, state=TrialState.PRUNED if outcome == "pruned" else TrialState.FAIL)
-        say(f"Trial {len(done) + 1}: {outcome}" + ("" if ap is None else f", AP {ap:.3f}"))
-    if not any(each.state == TrialState.COMPLETE for each in done):
+        logger.info(f"Trial {len(done) + 1}: {outcome}" + ("" if ap is None else f", AP {ap:.3f}"))
+    if not any(trial.state == TrialState.COMPLETE for trial in done):
         raise UserError(f"No trial of the search finished. The first {done[0].user_attrs['outcome']}")
-    trials = [{"trial": number, "ap": each.value, **each.user_attrs} for number, each in enumerate(done, 1)]
-    return {"winner": study.best_trial.user_attrs["changes"], "trials": trials, "folds": plan.folds}
+    trials = [SearchTrial(trial=number, ap=trial.value, **trial.user_attrs) for number, trial in enumerate(done, 1)]
+    return SearchResult(winner=study.best_trial.user_attrs["changes"], trials=trials, folds=plan.folds)
 
 
-def cross_validation(train: Dataset, count: int) -> list[tuple[Dataset, Dataset]]:
+def cross_validation(train: Dataset, count: int) -> list[Fold]:
     """Folds of the training split alone, so that val can still judge the winner. A group stays in one fold."""
     images = train.images.assign(filled=train.images.image_id.isin(train.instances.image_id.unique()))
     groups = images.groupby("group").agg(filled=("filled", "any"), order=("content_hash", "min"))
@@ -84,7 +93,8 @@ def cross_validation(train: Dataset, count: int) -> list[tuple[Dataset, Dataset]
     dealt = groups.sort_values(["filled", "order"]).assign(fold=np.arange(len(groups)) % count)
     fold = train.images.group.map(dealt.fold)
     return [
-        (train.of_images(train.images[fold != own]), train.of_images(train.images[fold == own])) for own in range(count)
+        Fold(train.of_images(train.images[fold != number]), train.of_images(train.images[fold == number]))
+        for number in range(count)
     ]
 
 
@@ -93,6 +103,7 @@ def _study(job: SearchJob, plan: Search) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     job.folder.mkdir(parents=True, exist_ok=True)
     discard(job.folder / "trials.log.lock")  # left by a kill; the store's own lock keeps other writers out
+    _cut_at_damage(job.folder / "trials.log")
     study = optuna.create_study(
         storage=JournalStorage(JournalFileBackend(str(job.folder / "trials.log"))),
         pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=0 if plan.folds else 2),
@@ -101,22 +112,34 @@ def _study(job: SearchJob, plan: Search) -> optuna.Study:
         load_if_exists=True,
     )
     if not study.trials:
-        settings, images, first = job.settings.sized(gpu=job.gpu), len(job.train.images), {}
-        own: dict[str, Any] = settings.model_dump(mode="json") | {
+        settings = job.settings.sized(gpu=job.gpu)
+        images = len(job.train.images)
+        first = {}
+        values: dict[str, Any] = settings.model_dump(mode="json") | {
             "image_size": framing_for(settings, job.train).image_size,
             "batch_size": batch_size_for(settings, images),
             "epochs": epochs_for(settings, images),
         }
         for name, choices in plan.space.items():
-            if not isinstance(choices, Range) and own[name] in choices:
-                first[name] = choices.index(own[name])
-            elif isinstance(choices, Range) and own[name] is not None and choices.min <= own[name] <= choices.max:
-                first[name] = own[name]
+            if not isinstance(choices, Range) and values[name] in choices:
+                first[name] = choices.index(values[name])
+            elif isinstance(choices, Range) and values[name] is not None and choices.min <= values[name] <= choices.max:
+                first[name] = values[name]
         study.enqueue_trial(first)
     for interrupted in study.get_trials(states=[TrialState.RUNNING]):
         study.enqueue_trial(interrupted.system_attrs.get("fixed_params", {}) | interrupted.params)
         study.tell(interrupted.number, state=TrialState.FAIL)
     return study
+
+
+def _cut_at_damage(journal: Path) -> None:
+    """Keep the journal's lines up to the first that is not whole. Each rests only on those before it."""
+    whole_lines = []
+    with suppress(ValueError, FileNotFoundError):
+        for line in journal.read_bytes().split(b"\n")[:-1]:
+            json.loads(line)
+            whole_lines.append(line + b"\n")
+    journal.write_bytes(b"".join(whole_lines))
 
 
 def _done(study: optuna.Study) -> list[FrozenTrial]:
@@ -129,7 +152,7 @@ def _spent(plan: Search, done: list[FrozenTrial]) -> bool:
     return len(done) >= (plan.trials or math.inf) or minutes >= (plan.minutes or math.inf)
 
 
-def _suggest(trial: optuna.Trial, settings: NetworkSettings, name: str, choices: Range | list[Any]) -> Any:
+def _suggest(trial: optuna.Trial, settings: ModelSettings, name: str, choices: Range | list[Any]) -> Any:
     if not isinstance(choices, Range):
         return choices[trial.suggest_categorical(name, range(len(choices)))]  # by place, since a choice can be a list
     schema = settings.model_json_schema()["properties"][name]
@@ -144,10 +167,9 @@ def _run(
     job: SearchJob,
     trial: optuna.Trial,
     changes: dict[str, Any],
-    folds: list[tuple[Dataset, Dataset]],
-    say: Callable[[str], None],
+    folds: list[Fold],
 ) -> tuple[str, float | None]:
-    """A trial's outcome and mean AP. Each training has one device, and no test-time augmentation."""
+    """A trial's outcome and mean AP. Each training has one device."""
     reported: dict[int, float] = {}
 
     def report(mark: int, ap: float) -> None:
@@ -163,28 +185,32 @@ def _run(
 
     aps: list[float] = []
     try:
-        settings = job.settings.overridden(changes | {"search": None, "devices": 1, "tta": False}).sized(gpu=job.gpu)
-        for number, (train, val) in enumerate(folds):
+        settings = job.settings.overridden(changes | {"search": None}).sized(gpu=job.gpu)
+        for number, fold in enumerate(folds):
             if aps:
                 report(number, statistics.mean(aps))
             stem = job.folder / fingerprint(changes, number)
-            aps.append(_fold_ap(job, settings, train, val, stem, Progress(say, watch=watch)))
+            aps.append(_fold_ap(job, settings, fold, stem, Progress(watch=watch)))
     except optuna.TrialPruned:
         return "pruned", list(reported.values())[-1]
+    except TransientError:
+        raise
     except UserError as error:  # such as a learning rate at which the loss diverges
         return f"failed: {error}", None
     return "complete", statistics.mean(aps)
 
 
-def _fold_ap(
-    job: SearchJob, settings: NetworkSettings, train: Dataset, val: Dataset, stem: Path, progress: Progress
-) -> float:
-    result, checkpoint = stem.with_suffix(".json"), stem.with_suffix(".safetensors")
-    if not result.exists():
-        with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
-            card, folder = design_card(settings, train), Path(scratch)
-            write_train_set(card, train, job.shards, folder)
-            facts = fit(TrainJob(card, folder, train.images, val, job.shards, checkpoint=checkpoint), folder, progress)
-        write_text(result, json.dumps(facts["val_ap"]))
-        discard(checkpoint)
-    return json.loads(result.read_bytes())
+def _fold_ap(job: SearchJob, settings: ModelSettings, fold: Fold, stem: Path, progress: Progress) -> float:
+    result = stem.with_suffix(".ap")
+    checkpoint = stem.with_suffix(".checkpoint")
+    if finished := read_checked(result):
+        return float(finished)
+    with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
+        folder = Path(scratch)
+        card, _ = design_card(settings, fold.train)
+        write_train_set(card, fold.train, job.shards, folder)
+        training = TrainJob(card, settings, folder, fold.train.images, fold.val, job.shards, checkpoint=checkpoint)
+        ap = fit(training, folder, progress).val_ap
+    write_checked(result, repr(ap).encode())
+    discard(checkpoint)
+    return ap

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -30,12 +31,15 @@ class _Loss(nn.Module):
         self.detector = detector
 
     def forward(self, images: Tensor, targets: Targets) -> Tensor:
-        return self.detector.loss(images, targets)
+        return torch.stack(list(self.detector.losses(images, targets).values())).sum()
 
 
 class Stepper:
-    def __init__(self, detector: Detector, hardware: Hardware, effort: float = 1.0) -> None:
-        self.detector, self.hardware = place(detector, hardware.device).train(), hardware
+    def __init__(
+        self, detector: Detector, hardware: Hardware, peak_rate: float, augmentations: Collection[str]
+    ) -> None:
+        self.detector = place(detector, hardware.device).train()
+        self.hardware = hardware
         self.averaged = copy.deepcopy(detector).eval().requires_grad_(False)
         self.pieces = 1  # how many parts a batch is cut into, to fit in memory
         self.replays = hardware.device.type == "cuda" and detector.fixed_shapes and ranks.count() == 1
@@ -45,12 +49,15 @@ class Stepper:
             self._loss = DistributedDataParallel(
                 self._loss, process_group=self._group, broadcast_buffers=False, find_unused_parameters=True
             )
-        self._peak_rate = detector.card.settings.learning_rate * effort
+        self._peak_rate = peak_rate
+        self._augmentations = augmentations
         # Tensors, so that a recorded graph reads their new values.
-        self._mosaic_share, self._average_rate = (torch.zeros((), device=hardware.device) for _ in range(2))
+        self._mosaic_share = torch.zeros((), device=hardware.device)
+        self._average_rate = torch.zeros((), device=hardware.device)
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
         self.optimisers = self._make_optimisers()
-        self._averages, self._currents = self._moving(self.averaged), self._moving(detector)
+        self._averages = self._moving(self.averaged)
+        self._currents = self._moving(detector)
         self._graph: tuple[torch.cuda.CUDAGraph, Batch, Tensor] | None = None
         self._eager_steps = 0
         self._canvas: Canvas | None = None
@@ -68,8 +75,8 @@ class Stepper:
             for parameter in parameters:
                 by_share[shares.get(parameter, 1.0)].append(parameter)
             return [
-                {"params": own, "share": share, "lr": torch.zeros((), device=self.hardware.device)}
-                for share, own in by_share.items()
+                {"params": members, "share": share, "lr": torch.zeros((), device=self.hardware.device)}
+                for share, members in by_share.items()
             ]
 
         # Muon takes the dense convolutions; depthwise filters, stems and narrow outputs are not matrices that it suits.
@@ -90,22 +97,29 @@ class Stepper:
         self._mosaic_share.fill_(schedule.mosaic)
         self._average_rate.fill_(schedule.averaging)
         if schedule.canvas != self._canvas:  # a graph has fixed shapes
-            self._canvas, self._graph, self._eager_steps = schedule.canvas, None, 0
+            self._canvas = schedule.canvas
+            self._forget_graph()
         while True:
             try:
                 return self._replay(batch) if self.replays else self._step(batch)
             except torch.OutOfMemoryError:
                 if self.pieces >= len(batch.images) or ranks.count() > 1:  # ranks must keep in step
                     raise
-            self.pieces, self._graph, self._eager_steps = 2 * self.pieces, None, 0
+            self.pieces *= 2
+            self._forget_graph()
             torch.cuda.empty_cache()
+
+    def _forget_graph(self) -> None:
+        self._graph = None
+        self._eager_steps = 0
 
     def _step(self, batch: Batch) -> Tensor:
         self.detector.zero_grad()
-        images, targets = augment(batch, self.detector.card.settings.augment, self._mosaic_share, self._canvas)
+        images, targets = augment(batch, self._augmentations, self._mosaic_share, self._canvas)
         # float16 needs its gradients scaled up to be represented; clipping takes the scale out again.
         scale = 256.0 if self.hardware.dtype == torch.float16 else 1.0
-        total, size = images.new_zeros(()), math.ceil(len(images) / self.pieces)
+        total = images.new_zeros(())
+        size = math.ceil(len(images) / self.pieces)
         for part in (slice(start, start + size) for start in range(0, len(images), size)):
             with self.hardware.autocast():
                 loss = self._loss(images[part], targets.of_images(part)) * (len(images[part]) / len(images))
@@ -132,7 +146,8 @@ class Stepper:
             self._eager_steps += 1
             return self._step(batch)
         if self._graph is None:
-            graph, inputs = torch.cuda.CUDAGraph(), Batch(*(tensor.clone() for tensor in batch))
+            graph = torch.cuda.CUDAGraph()
+            inputs = Batch(*(tensor.clone() for tensor in batch))
             with torch.cuda.graph(graph):
                 self._graph = graph, inputs, self._step(inputs)
         graph, inputs, loss = self._graph
@@ -165,7 +180,8 @@ class Stepper:
             parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
             for key in (key for key in tensors if key.startswith(f"optimiser{number}/")):
                 _, index, name = key.split("/")
-                parameter, saved = parameters[int(index)], tensors[key]
+                parameter = parameters[int(index)]
+                saved = tensors[key]
                 # Fused AdamW reads its state in the parameter's memory layout.
                 held = (
                     torch.empty_like(parameter).copy_(saved)

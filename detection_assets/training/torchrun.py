@@ -1,40 +1,41 @@
 """One training in several processes, under torchrun. Run as a module, this is one of them."""
 
-import json
+import logging
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import distributed
 
 from detection_assets.errors import UserError
+from detection_assets.logs import console_logger, forwarding
+from detection_assets.store.atomic import explaining_full_disk
+from detection_assets.store.stage import RankChannel
 from detection_assets.training import ranks
 from detection_assets.training.progress import Progress
 from detection_assets.training.recipe import TrainJob, fit
-
-# While open, it gives the module that each rank runs, and the variables by which its messages find their way back.
-Channel = AbstractContextManager[tuple[str, dict[str, str]]]
+from detection_assets.training.summary import TrainingSummary
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def fit_on_ranks(job: TrainJob, folder: Path, progress: Progress, channel: Channel | None = None) -> dict[str, Any]:
-    """`fit`, in as many processes as the card's `devices`. Without a channel, they print."""
-    count = job.card.settings.devices
+def fit_on_ranks(
+    job: TrainJob, folder: Path, progress: Progress, channel: RankChannel | None = None
+) -> TrainingSummary:
+    """`fit`, in as many processes as its `devices`. Without a channel, they log to standard error."""
+    count = job.settings.devices
     with tempfile.TemporaryDirectory() as private, channel or nullcontext((__name__, {})) as (module, variables):
         Path(private, "job").write_bytes(pickle.dumps((job, folder, progress.epochs_table)))
         # They meet through files, because PyTorch's TCP store listens on every interface.
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={private}/agent"]
-        own = {
+        environment = {
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
@@ -42,7 +43,7 @@ def fit_on_ranks(job: TrainJob, folder: Path, progress: Progress, channel: Chann
         }
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *meeting]
         command = [*torchrun, "--local-addr=127.0.0.1", f"--log-dir={private}/logs", "-m", module, private]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | own | variables) as launcher:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment | variables) as launcher:
             try:
                 launcher.wait()
             finally:
@@ -51,10 +52,11 @@ def fit_on_ranks(job: TrainJob, folder: Path, progress: Progress, channel: Chann
             raise UserError(Path(private, "error").read_text("utf-8"))
         if launcher.returncode:
             raise UserError(f"Training on {count} devices failed; the cause is in the step's stderr.")
-        return json.loads(Path(private, "facts").read_bytes())
+        return TrainingSummary.model_validate_json(Path(private, "summary").read_bytes())
 
 
-def run_rank(say: Callable[[str], None]) -> None:
+def run_rank(log: logging.Logger) -> None:
+    """Rank 0 reports to `log`, and the others are silent."""
     private = Path(sys.argv[1])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     job, folder, epochs_table = pickle.loads((private / "job").read_bytes())  # written by `fit_on_ranks`, just now
@@ -67,12 +69,13 @@ def run_rank(say: Callable[[str], None]) -> None:
     )
     leads = ranks.number() == 0
     try:
-        facts = fit(job, folder, Progress(say, epochs_table) if leads else Progress(lambda line: None, bar=False))
+        with forwarding(log) if leads else nullcontext(), explaining_full_disk(folder):
+            summary = fit(job, folder, Progress(epochs_table) if leads else Progress(bar=False))
     except UserError as error:
         (private / "error").write_text(str(error), encoding="utf-8")
         sys.exit(1)
     if leads:
-        (private / "facts").write_text(json.dumps(facts))
+        (private / "summary").write_text(summary.model_dump_json())
     distributed.destroy_process_group()
 
 
@@ -83,4 +86,4 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    run_rank(print)
+    run_rank(console_logger())

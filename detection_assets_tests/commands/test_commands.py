@@ -1,10 +1,11 @@
 import json
+import subprocess
 
 import pandas as pd
 import pytest
-from pycocotools import mask as oracle
+from PIL import Image
 
-from detection_assets_tests.support import command, picture, read, voc_image, write
+from detection_assets_tests.support import SCRIPTS, command, current, picture, read, voc_image, write, write_project
 
 
 def failure(*arguments, **options):
@@ -45,15 +46,31 @@ def test_sql(trained):
 def test_predict_in_every_form(trained, shapes, tmp_path):
     photo = write(tmp_path / "in/=1+1.jpg", (shapes / "train/synthetic_0003.jpg").read_bytes())
     run = command(
-        "predict", "d", photo.parent, "--json", "--csv", "o.csv", "--coco", "o.json", "--draw", "drawn", project=trained
+        "predict",
+        "d",
+        photo.parent,
+        "--json",
+        "--csv",
+        "o.csv",
+        "--coco",
+        "o.json",
+        "--draw",
+        "drawn",
+        "--min-score",
+        0.02,
+        project=trained,
     )
     rows, results = json.loads(run.stdout), json.loads((tmp_path / "o.json").read_text())
-    assert set(trained.current("grid/predictions").table("predictions")) | {"dataset", "model"} <= set(rows[0])
+    assert set(current(trained, "grid/predictions").table("predictions")) | {"dataset", "model"} <= set(rows[0])
     assert pd.read_csv(tmp_path / "o.csv").image_id.tolist() == ["'=1+1"] * len(rows)
     assert [result["category_id"] for result in results] == [
         trained.dataset().class_ids[row["class_name"]] for row in rows
     ]
-    assert oracle.toBbox(results[0]["segmentation"]) == pytest.approx(results[0]["bbox"], abs=15)
+    size = list(Image.open(photo).size[::-1])
+    assert [result["segmentation"] for result in results] == [{"size": size, "counts": row["rle"]} for row in rows]
+    assert [result["bbox"] for result in results] == [
+        pytest.approx([row["x1"], row["y1"], row["x2"] - row["x1"], row["y2"] - row["y1"]]) for row in rows
+    ]
     assert (tmp_path / "drawn/=1+1.detections.jpg").exists()
     assert "broken.jpg cannot be read" in failure("predict", "d", write(tmp_path / "broken.jpg", ""), project=trained)
     assert "its models are grid" in failure("predict", "d", photo, "--model", "other", project=trained)
@@ -110,3 +127,19 @@ def test_score_asks_which_split_was_predicted(tmp_path, labels):
     found = write(tmp_path / "found/a.txt", "cat .125 .125 .25 .25 .9").parent
     assert "no prediction in the labels' train split. Choose one with `--split`" in failure("score", labels, found)
     assert score(labels, found, "--split", "val") == 1
+
+
+def test_score_names_a_mistyped_metric(tmp_path, labels):
+    none = write(tmp_path / "none.json", "[]")
+    assert "no metric 'coco_box_ap50'" in failure("score", labels, none, "--metric", "coco_box_ap50")
+
+
+def test_convert_by_name_waits_for_a_run_to_end(tmp_path, labels):
+    data = write_project(tmp_path, path="labels")
+    arguments = [SCRIPTS / "detection-assets", "convert", "d", "out", "--to", "coco"]
+    with data.state.locked("run"):
+        converting = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
+        assert converting.stderr.readline() == "Waiting for another run of d to end\n"
+        assert not data.cache.was_built("files")
+    converting.communicate()
+    assert len(read(tmp_path / "out")[0].images) == 1

@@ -1,9 +1,7 @@
 import pytest
 
 from detection_assets.errors import UserError
-from detection_assets.pipeline import publishing
-from detection_assets.pipeline.data import findings_of
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.pruning import prune
 from detection_assets_tests.support import run_data, voc_image, voc_object, write, write_project
 
@@ -16,7 +14,7 @@ def data(tmp_path):
 
 
 def failures(data, *, blocking=True):
-    findings = findings_of(run_data(data)["audit"])
+    findings = run_data(data)["audit"].facts.findings
     return {finding.name: finding for finding in findings if not finding.passed and finding.blocks == blocking}
 
 
@@ -45,7 +43,7 @@ def test_shrunk_data_blocks_training_and_pruning_until_accepted(data, gone, mess
     remove(data, gone)
     for _ in range(2):
         assert message in failures(data)["not_shrunk"].summary
-    for blocked in (ModelStages(data, "grid").targets, lambda: prune(data)):
+    for blocked in (ModelPipeline(data, "grid").targets, lambda: prune(data)):
         with pytest.raises(UserError, match="failed its audit"):
             blocked()
     data.audit(accept_shrink=True)
@@ -57,12 +55,12 @@ def test_renaming_a_class_away_is_not_shrinkage(data, tmp_path):
     assert not failures(write_project(tmp_path, path="data", rename_classes={"dog": "cat"}))
 
 
-def test_training_refuses_data_that_changed_since_its_audit(data):
+def test_training_audits_data_that_changed_since_its_audit(data):
     run_data(data)
-    remove(data, [0])
-    data.files(), data.annotations(), data.masks(), data.splits()
-    with pytest.raises(UserError, match="changed since its audit"):
-        ModelStages(data, "grid").targets()
+    remove(data, range(5))
+    data.files()
+    with pytest.raises(UserError, match="failed its audit: images fell from 40 to 35"):
+        ModelPipeline(data, "grid").targets()
 
 
 @pytest.mark.parametrize("xml", ["<annotation>", "<annotation/>"])
@@ -70,7 +68,7 @@ def test_a_dataset_without_objects_fails_and_still_gets_a_profile(tmp_path, xml)
     write(voc_image(tmp_path / "data", "a"), xml)
     data = write_project(tmp_path, path="data")
     assert {"usable_data", "splits_filled"} <= set(failures(data))
-    assert "dataset profile" in publishing.profile(data)[1].read_text()
+    assert "dataset profile" in data.profile()[1].read_text()
 
 
 def test_warnings(data, tmp_path):

@@ -18,7 +18,7 @@ def test_exif_orientation_is_applied_once(tmp_path, suffix, longest):
     Image.fromarray(stored).save(path, exif=exif)
     upright, size = load_image(path, longest)
     assert size == (20, 40)
-    assert inspect_image(str(path)) == {"width": 20, "height": 40, "fault": ""}
+    assert inspect_image(str(path)) == (20, 40, "")
     assert upright.shape == ((20, 10, 3) if longest else (40, 20, 3))
     assert upright[1, -2].min() > 200 > upright[1, 1].max()
 
@@ -46,7 +46,7 @@ def test_every_mode_gives_the_right_colours(tmp_path, mode, suffix):
 def test_a_cut_or_empty_file_is_a_fault(tmp_path, suffix, share):
     path = picture(tmp_path / f"a.{suffix}", (300, 200))
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
-    assert inspect_image(str(path))["fault"]
+    assert inspect_image(str(path)).fault
     with pytest.raises(UnreadableImage, match=f"a.{suffix}"):
         load_image(path)
 
@@ -55,7 +55,7 @@ def test_a_header_that_claims_a_trillion_pixels_is_refused(tmp_path):
     data = bytearray(picture(tmp_path / "a.png").read_bytes())
     data[16:24] = struct.pack(">II", 10**6, 10**6)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    assert "limit of 170,000,000 pixels" in inspect_image(str(write(tmp_path / "a.png", bytes(data))))["fault"]
+    assert "limit of 170,000,000 pixels" in inspect_image(str(write(tmp_path / "a.png", bytes(data)))).fault
 
 
 def test_suffixes_accents_and_litter(tmp_path):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from detection_assets.datasets.duplicates import same_in_detail, similar_pairs, thumbnail
+from detection_assets.datasets.duplicates import same_in_detail, signature, similar_pairs
 from detection_assets.errors import UserError
 from detection_assets_tests.support import command, picture, run_data, voc_image, voc_object, write, write_project
 
@@ -110,9 +110,9 @@ def test_real_photos_match_their_re_encodings_and_nothing_else(real_data, tmp_pa
     for number, path in enumerate(paths):
         Image.open(path).convert("RGB").save(tmp_path / f"{number}.jpg", quality=75)
     both = list(map(str, [*paths, *(tmp_path / f"{number}.jpg" for number in range(100))]))
-    same, _ = similar_pairs(list(map(thumbnail, both)))
+    same, _ = similar_pairs(list(map(signature, both)))
     assert all(same_in_detail(both, same))
-    assert sorted(same) == [(number, number + 100) for number in range(100)]
+    assert sorted(same) == [(number, number + 100, 0) for number in range(100)]
 
 
 def test_a_lone_test_list_is_held_out(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.formats.loading import load_dataset
 from detection_assets.formats.results import read_predictions
-from detection_assets.settings.project import DatasetSettings
+from detection_assets.settings.datasets import ReadingSettings
 from detection_assets_tests.support import encoded, write
 
 
@@ -65,5 +65,5 @@ def as_files(folder, document, results):
 
 
 def eval_set_of(labels, results, **options):
-    dataset, _ = load_dataset(DatasetSettings(path=labels), for_scoring=True)
+    dataset, _ = load_dataset(ReadingSettings(path=labels), for_scoring=True)
     return EvalSet(dataset, read_predictions(results, dataset), **options)

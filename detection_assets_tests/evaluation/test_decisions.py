@@ -13,7 +13,7 @@ from detection_assets.evaluation.gate import check_gate
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import Scoring
 from detection_assets.evaluation.thresholds import best_threshold
-from detection_assets.settings.project import Gate
+from detection_assets.settings.gate import Gate
 from detection_assets_tests.evaluation.random_cases import as_files, eval_set_of, random_case
 from detection_assets_tests.support import detected, labelled, write
 

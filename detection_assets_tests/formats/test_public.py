@@ -44,7 +44,7 @@ def mirror(tmp_path, monkeypatch):
 def test_a_source_is_downloaded_once_with_its_splits(tmp_path, mirror, source, counts):
     data = write_project(tmp_path, source=source)
     facts = run_data(data)["splits"].facts
-    assert [facts[split] for split in ("train", "val", "test")] == counts
+    assert [getattr(facts, split) for split in ("train", "val", "test")] == counts
     for archive in [*mirror.iterdir(), *(tmp_path / "store/downloads").iterdir()]:
         archive.unlink()
     assert data.files().reused

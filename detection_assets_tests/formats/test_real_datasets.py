@@ -3,10 +3,8 @@ import pytest
 from PIL import Image
 
 from detection_assets.errors import UserError
-from detection_assets.formats.catalogue import write_dataset
+from detection_assets.formats.registry import write_dataset
 from detection_assets.geometry.boxes import XYXY
-from detection_assets.pipeline import publishing
-from detection_assets.pipeline.data import findings_of
 from detection_assets_tests.support import encoded, read, run_data, write_project
 
 
@@ -48,8 +46,8 @@ def test_several_label_sets_are_listed(real_data):
 
 def test_airbus_fails_its_audit_and_gets_its_profile(real_data, tmp_path):
     data = write_project(tmp_path, path=str(real_data / "airbus_sample"))
-    assert "labels_dropped" in [finding.name for finding in findings_of(run_data(data)["audit"]) if finding.blocks]
-    assert "missing_image" in publishing.profile(data)[1].read_text()
+    assert "labels_dropped" in [finding.name for finding in run_data(data)["audit"].facts.blocking]
+    assert "missing_image" in data.profile()[1].read_text()
 
 
 @pytest.mark.parametrize("other", ["yolo_format", "coco_format_v1", "coco_format_v2"])

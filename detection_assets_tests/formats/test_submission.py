@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.dataset import Dataset, Dialect
 from detection_assets.errors import UserError
 from detection_assets.formats.results import read_predictions
 from detection_assets.formats.submission import with_competition, write_submission
@@ -25,7 +25,7 @@ def rows(tmp_path, dialect, found=FOUND, images=IMAGES, sample=None):
         tmp_path / "s.csv",
         found,
         images,
-        replace(DATASET, dialect=dialect),
+        replace(DATASET, dialect=Dialect(**dialect)),
         sample and write(tmp_path / "sample.csv", sample),
     )
     return (tmp_path / "s.csv").read_text().splitlines()
@@ -68,7 +68,7 @@ def test_imaterialist_is_known_by_its_label_list(real_data, year):
     names = json.loads((real_data / f"fashion_samples/{year}/label_descriptions.json").read_text())
     ids = [{entry["id"]: entry["id"] for entry in names[kind]} for kind in ("categories", "attributes")]
     assert (
-        with_competition(Dataset(IMAGES, FOUND, *ids, {"header": []}), None).dialect["competition"]
+        with_competition(Dataset(IMAGES, FOUND, *ids, Dialect(header=["ImageId"])), None).dialect.competition
         == f"imaterialist{year}"
     )
 

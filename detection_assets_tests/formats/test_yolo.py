@@ -102,10 +102,10 @@ def test_lists_give_splits(tmp_path, files):
 
 def test_an_edit_at_the_same_size_changes_the_version(tmp_path):
     file, data = yolo_image(tmp_path / "d"), write_project(tmp_path, path=".")
-    before = data.files().version
-    assert data.files().version == before  # the store, inside the dataset, is not input
+    before = data.files().key
+    assert data.files().key == before  # the store, inside the dataset, is not input
     write(file, ROW.replace("1", "2"))
-    assert data.files().version != before
+    assert data.files().key != before
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)

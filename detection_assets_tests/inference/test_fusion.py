@@ -7,9 +7,10 @@ from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference import tta
 from detection_assets.inference.fusion import choose_weights, cluster, fuse
 from detection_assets.inference.predictor import Predictor
-from detection_assets.pipeline import publishing
+from detection_assets.models.detections import Detections
+from detection_assets.pipeline import outputs
 from detection_assets.pipeline.champion import promote_best
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets_tests.models.builders import card
 from detection_assets_tests.support import TINY, detected, labelled, run_data, run_model, stages_for, write_project
 
@@ -52,26 +53,32 @@ def test_a_mirrored_pass_gives_boxes_and_masks_the_right_way_round():
     def brightest(images):
         x = images[0, 0, :, 0].argmax()
         box = np.array([[x, 0, x + 1, 2]], float)
-        return {"box": box, "mask_window": box + np.array([-1, 0, 1, 0]), "mask": images[:, :1, x - 1 : x + 2, 0]}
+        zero = np.zeros(1, int)
+        return Detections(zero, box, zero, zero, images[:, :1, x - 1 : x + 2, 0], box + np.array([-1, 0, 1, 0]))
 
     images = np.zeros((1, 2, 8, 3), np.uint8)
     images[0, 0, 1:3] = [[5], [9]]
-    passes = tta.passes(card(size=320, tta=True), brightest)
+    passes = tta.passes(card(size=320, tta=["flip", "zoom"]), brightest)
     assert [own.image_size for own, _ in passes] == [320, 320, 256, 384]
-    assert {name: values.tolist() for name, values in passes[1][1](images).items()} == {
+    assert {name: values.tolist() for name, values in passes[1][1](images).outputs().items()} == {
+        "image": [0],
+        "score": [0],
+        "label": [0],
         "box": [[2, 0, 3, 2]],
         "mask_window": [[1, 0, 4, 2]],
         "mask": [[[5, 9, 0]]],
     }
-    assert len(tta.passes(card(tta=True, augment=["zoom"]), brightest)) == 3
+    assert len(tta.passes(card(tta=["zoom"]), brightest)) == 3
 
 
-def test_turning_tta_on_trains_nothing(tmp_path, shapes):
-    plain, said = stages_for(tmp_path, shapes).model(), []
+def test_turning_tta_on_trains_nothing(tmp_path, shapes, trainings):
+    plain = stages_for(tmp_path, shapes).model()
     stages = stages_for(tmp_path, shapes, tta=True)
-    model = stages.model(say=said.append)
-    assert (said, model.version != plain.version) == ([], True)
-    image = stages.data.dataset().images.path[0]
+    model = stages.model()
+    assert model.version != plain.version
+    assert stages_for(tmp_path, shapes).model().version == plain.version
+    assert len(trainings) == 1
+    image = stages.dataset.dataset().images.path[0]
     assert not Predictor(model.folder).predict(image).equals(Predictor(plain.folder).predict(image))
 
 
@@ -85,13 +92,13 @@ def test_an_ensemble_is_scored_ranked_exported_and_served(tmp_path, shapes):
     data = write_project(tmp_path, path=str(shapes), models=models)
     run_data(data)
     made = [run_model(data, name) for name in models][-1]
-    stages = ModelStages(data, "both")
-    assert sum(made["model"].facts["weights"].values()) == pytest.approx(1)
+    stages = ModelPipeline(data, "both")
+    assert sum(stages.current_model().card.weights.values()) == pytest.approx(1)
     assert "coco_mask_ap" not in set(made["metrics"].table("metrics").metric)  # one member has no masks
-    assert "Members" in publishing.report(stages, [])[1].read_text()
-    assert "ensemble" in publishing.board(data)[1].read_text()
+    assert "Members" in stages.report()[1].read_text()
+    assert "ensemble" in outputs.leaderboard(data)[1].read_text()
     export = stages.export().facts
-    assert (export["served_by"], export["verified"]) == ("ONNX", True)
+    assert (export.served_by, export.verified) == ("ONNX", True)
     assert [each.decision for each in promote_best(data)] == ["promoted"]
     val = data.dataset().split("val").images
     served = Predictor(tmp_path / "store/champions/d", engine="onnx").predict_listed(val, min_score=0)

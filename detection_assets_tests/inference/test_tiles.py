@@ -10,7 +10,8 @@ from scipy import ndimage
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.geometry.framing import Framing
 from detection_assets.inference.detections import detect, load_pictures
-from detection_assets.settings.card import ModelCard
+from detection_assets.models.detections import Detections
+from detection_assets.settings.card import read_network_card
 from detection_assets.training.train_set import TrainSet
 from detection_assets_tests.models.builders import card
 from detection_assets_tests.support import pixels, stages_for
@@ -40,8 +41,7 @@ def white_boxes(images):
     ]
     rows = np.array(rows).reshape(-1, 5)
     boxes, count = rows[:, 1:].astype(float), len(rows)
-    found = {"image": rows[:, 0], "box": boxes, "score": np.ones(count), "label": np.zeros(count, int)}
-    return found | {"mask": np.ones((count, 28, 28)), "mask_window": boxes}
+    return Detections(rows[:, 0], boxes, np.ones(count), np.zeros(count, int), np.ones((count, 28, 28)), boxes)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -62,8 +62,10 @@ def test_each_object_is_found_once_wherever_the_tiles_cut_it(seed):
 
 def test_training_tiles_hold_the_original_pixels_and_their_objects(tmp_path, shapes):
     stages = stages_for(tmp_path, shapes, tile=96, image_size=None)
-    targets, train = stages.targets(), stages.data.dataset().split("train")
-    train_set = TrainSet(ModelCard.read(targets.folder), targets.folder, train.images, stages.data.cache("shards"))
+    targets, train = stages.targets().artifact, stages.dataset.dataset().split("train")
+    train_set = TrainSet(
+        read_network_card(targets.folder), targets.folder, train.images, stages.dataset.cache.memos / "shards"
+    )
     views = targets.table("views").merge(train.images, on="content_hash", how="left")
     assert set(views.split) == {"train"}
     tiles = views[(views.right - views.left == 96) & (views.objects > 0)]

@@ -1,20 +1,25 @@
 import torch
 
 from detection_assets.models.base import MASK_SIDE
+from detection_assets.models.design import ObjectShapes, with_network
+from detection_assets.models.kinds import settings_class
 from detection_assets.settings.card import ModelCard
 from detection_assets.training.train_set import Batch
 from detection_assets_tests.support import TINY
 
 
-def card(kind="grid", size=64, classes=("a", "b"), instances=False, **settings):
+def settings_of(kind="grid", **settings):
+    return settings_class(kind)(**TINY | settings).sized(gpu=False)
+
+
+def card(kind="grid", size=64, classes=("a", "b"), instances=False, tile=None, tta=(), **settings):
     extras = {"masks": True, "attributes": ["x", "y"], "classes_with_attributes": ["a"]} if instances else {}
-    return ModelCard(
-        settings=TINY | {"kind": kind} | settings,
-        image_size=size,
-        square_input=kind == "yolo_v1",
-        classes=classes,
-        **extras,
-    )
+    plain = ModelCard(kind=kind, image_size=size, classes=classes, tile=tile, tta=tta, **extras)
+    return with_network(plain, settings_of(kind, **settings), ObjectShapes())
+
+
+def total_loss(detector, images, targets):
+    return sum(detector.losses(images, targets).values())
 
 
 def batch(boxes, classes=None, size=64, valid=True, known=True):

@@ -9,17 +9,16 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn
 from detection_assets.errors import UserError
 from detection_assets.models import nms
 from detection_assets.models.grid.targets import Cells, assign
-from detection_assets.models.kinds import KINDS
-from detection_assets_tests.models.builders import batch, card
+from detection_assets.models.kinds import detector_class
+from detection_assets_tests.models.builders import batch, card, settings_of, total_loss
 
 ON_BACKBONES = ["grid", "yolo_v1", "mask_rcnn"]
 BOXES = [[[4, 4, 30, 40], [20, 10, 60, 60]]] * 2
 
 
-def build(kind, **options):
+def build(kind, size=64, instances=False, **settings):
     torch.manual_seed(0)
-    own = card(kind, **options)
-    return KINDS[kind](own, pretrained=own.settings.pretrained)
+    return detector_class(kind)(card(kind, size, instances=instances, **settings), settings_of(kind, **settings))
 
 
 def noise(size=64):
@@ -30,7 +29,7 @@ def noise(size=64):
 @pytest.mark.parametrize("objects", [False, True])
 def test_the_loss_and_its_gradients_are_finite(kind, objects):
     detector = build(kind, instances=kind != "yolo_v1")
-    loss = detector.loss(noise(), batch(BOXES, valid=objects).targets())
+    loss = total_loss(detector, noise(), batch(BOXES, valid=objects).targets())
     loss.backward()
     assert 0 < loss < 1e4
     assert all(parameter.grad.isfinite().all() for parameter in detector.parameters() if parameter.grad is not None)
@@ -48,7 +47,7 @@ def test_a_300_pixel_box_under_mixed_precision(kind, dtype):
     for enabled in (False, True):
         torch.manual_seed(0)
         with torch.no_grad(), torch.autocast("cpu", dtype, enabled=enabled):
-            losses.append(detector.loss(images, targets))
+            losses.append(total_loss(detector, images, targets))
     assert losses[1].dtype == torch.float32
     assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.15)
 
@@ -57,7 +56,7 @@ def test_a_300_pixel_box_under_mixed_precision(kind, dtype):
 @pytest.mark.parametrize("known", [False, True])
 def test_unknown_attributes_stay_out_of_the_loss(kind, known):
     detector = build(kind, instances=True)
-    detector.loss(noise(), batch(BOXES, known=known).targets()).backward()
+    total_loss(detector, noise(), batch(BOXES, known=known).targets()).backward()
     gradient = next(
         parameter.grad for name, parameter in detector.named_parameters() if "attributes.logits.bias" in name
     )
@@ -67,7 +66,7 @@ def test_unknown_attributes_stay_out_of_the_loss(kind, known):
 @pytest.mark.parametrize("backbone", ["test_convnext", "test_efficientnet", "test_vit", "swin_tiny_patch4_window7_224"])
 def test_other_families_of_backbone(backbone):
     detector = build("grid", backbone=backbone)
-    assert detector.loss(noise(), batch(BOXES).targets()).isfinite()
+    assert total_loss(detector, noise(), batch(BOXES).targets()).isfinite()
 
 
 def test_weights_that_cannot_be_loaded_name_the_ways_out():
@@ -96,7 +95,7 @@ def test_mask_rcnn_takes_torchvisions_coco_layout_and_sizes_its_heads(tmp_path):
         == 3
     )
     with torch.no_grad():
-        assert detector.loss(noise()[:1], batch(BOXES[:1]).targets()).isfinite()
+        assert total_loss(detector, noise()[:1], batch(BOXES[:1]).targets()).isfinite()
 
 
 @given(st.tuples(*[st.floats(0, 60)] * 2, *[st.floats(0.5, 64)] * 2))
@@ -121,4 +120,4 @@ def test_a_contested_cell_goes_to_the_object_that_its_box_fits():
 def test_nms_is_class_aware():
     boxes = torch.tensor([[[0.0, 0, 10, 10], [0, 0, 10, 11], [0, 1, 10, 10], [50, 50, 60, 60]]])
     found, cells = nms.select(boxes, torch.tensor([[[0.9, 0], [0.8, 0], [0, 0.7], [0.001, 0]]]), 100)
-    assert (cells.tolist(), found["label"].tolist()) == ([0, 2], [0, 1])
+    assert (cells.tolist(), found.label.tolist()) == ([0, 2], [0, 1])

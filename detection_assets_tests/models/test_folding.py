@@ -19,7 +19,7 @@ def test_folding_removes_norms_and_changes_no_output(backbone):
             norm.momentum = 1
             norm.bias.normal_(0, 0.3)
         detector.train()(images)  # gives the norms statistics
-        count, expected = len(norms()), detector.eval()._predict(images)[2]
+        count, expected = len(norms()), detector.eval()._predict(images).distances
         fold_norms(detector)
         assert len(norms()) < count
-        assert torch.allclose(detector._predict(images)[2], expected, atol=1e-3)
+        assert torch.allclose(detector._predict(images).distances, expected, atol=1e-3)

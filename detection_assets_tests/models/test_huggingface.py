@@ -12,21 +12,21 @@ from detection_assets.inference.detections import Picture, detect
 from detection_assets.inference.devices import choose_hardware
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import torch_engine
+from detection_assets.models.design import ObjectShapes, with_network
 from detection_assets.models.huggingface.detector import HuggingFace
-from detection_assets.pipeline import publishing
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.models.huggingface.settings import HuggingFaceSettings
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import HuggingFaceSettings
-from detection_assets_tests.models.builders import batch
-from detection_assets_tests.support import run_all, run_data, write_project
+from detection_assets_tests.models.builders import batch, total_loss
+from detection_assets_tests.support import current, run_all, run_data, write_project
 
 DETR = "facebook/detr-resnet-50"
 
 
 def detector(checkpoint, classes):
     settings = HuggingFaceSettings(checkpoint=str(checkpoint))
-    card = ModelCard(settings=settings, image_size=64, classes=classes, **HuggingFace.design(settings))
-    return HuggingFace(card, pretrained=True).eval()
+    card = with_network(ModelCard(kind=settings.kind, image_size=64, classes=classes), settings, ObjectShapes())
+    return HuggingFace(card, settings).eval()
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_known_classes_keep_their_rows_and_a_batch_without_objects_has_a_loss(df
     expected = torch.stack([theirs[1], theirs.mean(dim=0), theirs[0]])
     assert torch.allclose(ours.network.model.enc_score_head.weight, expected)
     empty = batch([[[0, 0, 0, 0]]] * 2, valid=False)
-    assert ours.train().loss(empty.images.permute(0, 3, 1, 2).float(), empty.targets()).isfinite()
+    assert total_loss(ours.train(), empty.images.permute(0, 3, 1, 2).float(), empty.targets()).isfinite()
 
 
 @pytest.mark.parametrize("name", ["dfine", DETR])
@@ -99,17 +99,17 @@ def test_the_loss_and_detections_under_mixed_precision(dfine, name):
     for enabled in (False, True):
         torch.manual_seed(0)
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=enabled):
-            losses.append(ours.train().loss(images, made.targets()))
-            assert ours.eval()(images)["box"].dtype == torch.float32
+            losses.append(total_loss(ours.train(), images, made.targets()))
+            assert ours.eval()(images).box.dtype == torch.float32
     assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.25)
 
 
 def test_dfine_goes_through_the_pipeline_and_is_served_without_its_checkpoint(tmp_path, shapes, dfine):
     data = project(tmp_path, shapes, "dfine", epochs=3, learning_rate=1e-3)
     assert [each.decision for each in run_all(data)] == ["promoted"]
-    losses = data.current("m/model").table("epochs").loss
+    losses = current(data, "m/model").table("epochs").loss
     assert losses.iloc[-1] < losses.iloc[0]
-    assert "kind: huggingface" in publishing.report(ModelStages(data, "m"), [])[1].read_text()
+    assert "kind: huggingface" in ModelPipeline(data, "m").report()[1].read_text()
     shutil.rmtree(dfine)
     assert len(Predictor(tmp_path / "store/champions/d").predict(data.dataset().images.path[0], min_score=0))
 
@@ -117,7 +117,7 @@ def test_dfine_goes_through_the_pipeline_and_is_served_without_its_checkpoint(tm
 def test_detr_fine_tunes(tmp_path, shapes):
     data = project(tmp_path, shapes, DETR, epochs=2)
     run_data(data)
-    first, second = ModelStages(data, "m").model().table("epochs").loss
+    first, second = ModelPipeline(data, "m").model().artifact.table("epochs").loss
     assert second < first
 
 
@@ -127,7 +127,7 @@ def test_a_pickled_checkpoint_is_refused(tmp_path, shapes, dfine):
     data = project(tmp_path, shapes, "dfine")
     run_data(data)
     with pytest.raises(UserError, match=r"could not be loaded.*safetensors"):
-        ModelStages(data, "m").model()
+        ModelPipeline(data, "m").model()
 
 
 def test_a_checkpoint_that_is_no_detector_is_named(tmp_path):

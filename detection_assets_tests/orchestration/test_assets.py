@@ -9,8 +9,16 @@ import pytest
 
 from detection_assets.errors import UserError
 from detection_assets.orchestration.project_defs import build_defs
-from detection_assets.settings.project import load_project
-from detection_assets_tests.support import TINY, command, materialise_command, voc_image, write, write_project
+from detection_assets.project import load_project
+from detection_assets_tests.support import (
+    TINY,
+    command,
+    current_model,
+    materialise_command,
+    voc_image,
+    write,
+    write_project,
+)
 
 
 def materialise(selection, *options):
@@ -51,11 +59,13 @@ def test_run_config_overrides_settings_and_forces_a_retrain(tmp_path, shapes):
             selection=selection,
             run_config={"ops": {"d__m__model": {"config": config}}},
         ).success
-        return data.current("m/model")
+        return current_model(data, "m")
 
     first, changed = run(), run(epochs=2, image_size=96)
-    assert (changed.facts["epochs"], changed.facts["overrides"]) == (2, {"image_size": 96, "epochs": 2})
-    assert "image_size: 96, epochs: 2" in (tmp_path / "store/reports/d/m.html").read_text()
+    assert (changed.provenance.training.epochs, changed.card.image_size) == (2, 96)
+    assert (
+        'Run overrides<td class="text">image_size: 96, epochs: 2' in (tmp_path / "store/reports/d/m.html").read_text()
+    )
     assert run().version == first.version
     assert sql("SELECT epoch FROM epochs") == [{"epoch": 1}]
     assert run(force=True).version not in (first.version, changed.version)

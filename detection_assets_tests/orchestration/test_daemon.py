@@ -11,12 +11,13 @@ import dagster as dg
 import pytest
 
 from detection_assets.formats import demo
-from detection_assets.release.registry import Registry
-from detection_assets.settings.project import create_project
+from detection_assets.project import create_project
+from detection_assets.state.registry import Registry
 from detection_assets_tests.support import (
     SCRIPTS,
     TINY,
     command,
+    current_model,
     free_port,
     materialise_command,
     serving,
@@ -66,7 +67,7 @@ def test_the_ui_shows_the_graph_and_launches_with_changed_epochs(tmp_path, shape
         page.wait_for_timeout(2000)  # the editor reports changes after a pause
         page.get_by_role("button", name="Materialize").last.click()
         assert wait_for(lambda: finished(1)) == [True]
-    assert data.current("m/model").facts["overrides"] == {"epochs": 2}
+    assert current_model(data, "m").provenance.training.epochs == 2
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, webhook):
     def decisions():
         return [(release.model, release.decision) for release in registry.releases()]
 
-    registry = Registry(project(**models).store, "d")
+    registry = Registry(project(**models).state)
     with dagster_dev(tmp_path):
         assert wait_for(lambda: finished(1)) == [True]
         first = registry.link.resolve()

@@ -10,15 +10,14 @@ import dagster as dg
 import psutil
 from filelock import FileLock
 
-from detection_assets.pipeline.data import DatasetStages
-from detection_assets.settings.project import load_project
-from detection_assets.store.artifacts import Store
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.project import load_project
 from detection_assets_tests.support import (
     SCRIPTS,
     TINY,
+    current,
     materialise_command,
     run_data,
-    run_model,
     stages_for,
     wait_for,
     write,
@@ -35,7 +34,7 @@ def two_datasets(folder, shapes, executor):
     }
     project = {"output": "store", "executor": executor, "datasets": datasets}
     loaded = load_project(write(folder / "detection.yaml", json.dumps(project)))
-    return [DatasetStages(Store(loaded.output), name, settings) for name, settings in loaded.datasets.items()]
+    return [DatasetPipeline.open(name, loaded) for name in loaded.datasets]
 
 
 @contextmanager
@@ -72,7 +71,7 @@ def test_celery_survives_a_killed_worker_and_equals_the_in_process_run(tmp_path,
         started(worker, **one_thread),
         started(materialise_command("*a/m/metrics,*b/m/metrics")) as run,
     ):
-        wait_for(lambda: run.poll() is not None or any((tmp_path / "store/checkpoints/a/m").glob("[!.]*")))
+        wait_for(lambda: run.poll() is not None or any((tmp_path / "store/checkpoints/a/m/weights").glob("[!.]*")))
         os.killpg(workers_of(instance, "a__m__model")[0], signal.SIGKILL)
         assert run.wait(400) == 0
         messages = [entry.message or entry.user_message for entry in log_of(instance)]
@@ -85,9 +84,9 @@ def test_celery_survives_a_killed_worker_and_equals_the_in_process_run(tmp_path,
     alone = two_datasets(tmp_path / "alone", shapes, "in_process")
     subprocess.run(materialise_command("*a/m/metrics,*b/m/metrics"), cwd=tmp_path / "alone", check=True, **one_thread)
     for shared, own in zip(datasets, alone, strict=True):
-        expected = own.current("m/metrics").table("metrics")
+        expected = current(own, "m/metrics").table("metrics")
         assert expected.query("metric == 'coco_box_ap'").value.max() > 0
-        assert shared.current("m/metrics").table("metrics").equals(expected)
+        assert current(shared, "m/metrics").table("metrics").equals(expected)
 
 
 def test_cancelling_a_celery_run_stops_its_training(tmp_path, shapes, redis_url):
@@ -95,7 +94,7 @@ def test_cancelling_a_celery_run_stops_its_training(tmp_path, shapes, redis_url)
     data = write_project(tmp_path, executor, path=str(shapes), models={"m": TINY | {"epochs": 10_000}})
     run_data(data)
     with started([SCRIPTS / "detection-assets", "worker"]) as worker, started(materialise_command("d/m/model")) as run:
-        wait_for((data.store.home("d/m/model") / "epochs.parquet").exists)
+        wait_for((data.cache.home("m/model") / "epochs.parquet").exists)
         [step] = psutil.Process(worker.pid).children()
         run.send_signal(signal.SIGINT)
         assert run.wait(60) != 0
@@ -105,15 +104,15 @@ def test_cancelling_a_celery_run_stops_its_training(tmp_path, shapes, redis_url)
 
 def test_a_multiprocess_run_waits_for_its_datasets_lock(tmp_path, shapes):
     data = write_project(tmp_path, {"executor": "multiprocess"}, path=str(shapes))
-    data.state("run.lock").parent.mkdir(parents=True)
+    (data.state.folder / "run.lock").parent.mkdir(parents=True)
     command = materialise_command("*d/annotations")
-    with FileLock(data.state("run.lock")) as lock, started(command, stderr=subprocess.PIPE, text=True) as run:
+    with FileLock(data.state.folder / "run.lock") as lock, started(command, stderr=subprocess.PIPE, text=True) as run:
         assert any("Waiting for another run of d" in line for line in run.stderr)
-        assert data.store.find("d/files") is None
+        assert not data.cache.was_built("files")
         lock.release()
         assert "multiprocess executor" in run.stderr.read()
         assert run.wait() == 0
-    assert data.current("annotations").facts["images"] == 60
+    assert len(current(data, "annotations").table("images")) == 60
 
 
 def alive(processes):
@@ -126,7 +125,7 @@ def alive(processes):
 
 def test_ranks_end_with_their_step_and_resume(tmp_path, shapes):
     stages = stages_for(tmp_path, shapes, devices=2, epochs=30)
-    checkpoints = tmp_path / "store/checkpoints/d/m"
+    checkpoints = tmp_path / "store/checkpoints/d/m/weights"
     for ending in (signal.SIGINT, signal.SIGKILL):
         stamps = {path.stat().st_mtime_ns for path in checkpoints.glob("[!.]*")}
         with started(materialise_command("d/m/model")) as run:
@@ -137,13 +136,13 @@ def test_ranks_end_with_their_step_and_resume(tmp_path, shapes):
             assert set(listening) == {"127.0.0.1"}
             run.send_signal(ending)
             wait_for(lambda family=family: not alive(family), 30)
-        assert stages.data.store.find("d/m/model") is None
+        assert not stages.was_built("model")
     log = subprocess.run(materialise_command("d/m/model"), check=True, capture_output=True, text=True).stderr
     assert any("INFO" in line and "Resuming after" in line for line in log.splitlines())  # through Pipes
-    model = run_model(stages.data, "m")["model"]
-    assert model.reused
-    assert model.table("epochs").epoch.tolist() == list(range(1, 31))
-    assert sum(model.facts["val_images_by_rank"]) == len(stages.data.dataset().split("val").images)
+    model = stages.model()
+    assert model.artifact.reused
+    assert model.artifact.table("epochs").epoch.tolist() == list(range(1, 31))
+    assert sum(model.provenance.training.val_images_by_rank) == len(stages.dataset.dataset().split("val").images)
 
 
 def test_a_broker_that_is_not_set_is_named(tmp_path, shapes):

@@ -6,9 +6,13 @@ import pandas as pd
 import pytest
 
 from detection_assets.formats import demo
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.models.grid.settings import GridSettings
+from detection_assets.models.kinds import kind_names, settings_class
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.pruning import prune
-from detection_assets.store.views import connect
+from detection_assets.pipeline.views import connect
+from detection_assets.stages.training import Recipe
+from detection_assets.store.fingerprints import fingerprint
 from detection_assets_tests.support import TINY, run_data, run_model, write_project
 
 
@@ -19,7 +23,13 @@ def data(tmp_path, shapes):
 
 
 def rebuilt(data):
-    return [name for name, artifact in (run_data(data) | run_model(data)).items() if not artifact.reused]
+    return {
+        name: artifact.facts for name, artifact in (run_data(data) | run_model(data)).items() if not artifact.reused
+    }
+
+
+def images_decoded(data):
+    return data.copies(data.masks()).facts.images_decoded
 
 
 def edit_a_label(data, split):
@@ -32,33 +42,80 @@ def edit_a_label(data, split):
 
 def test_an_edit_reruns_just_what_depends_on_it(data):
     reading = ["files", "annotations", "masks", "splits", "audit"]
-    assert rebuilt(data) == [*reading, "targets", "model", "predictions", "metrics"]
-    assert rebuilt(data) == []
+    assert list(rebuilt(data)) == [*reading, "targets", "model", "predictions", "metrics"]
+    assert rebuilt(data) == {}
+    copies = data.copies(data.masks())
     for split, stages in {
         "test": ["metrics"],
         "val": ["model", "predictions", "metrics"],
         "train": ["targets", "model", "predictions", "metrics"],
     }.items():
         edit_a_label(data, split)
-        assert rebuilt(data) == reading + stages
-        assert data.current("masks").facts["images_opened"] == data.current("splits").facts["images_decoded"] == 0
-    assert data.current("grid/targets").facts["images_decoded"] == 0
+        facts = rebuilt(data)
+        assert list(facts) == reading + stages
+        assert facts["masks"].images_opened == 0
+        assert data.copies(data.masks()).key == copies.key
+    assert facts["targets"].images_decoded == 0
 
 
-def test_moving_the_data_trains_nothing(data, tmp_path):
+def test_moving_and_renaming_the_photos_trains_nothing(data, tmp_path):
     rebuilt(data)
-    (tmp_path / "data").rename(tmp_path / "moved")
-    assert "model" not in rebuilt(write_project(tmp_path, path="moved", models={"grid": TINY}))
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    for photo in moved.glob("train/*"):
+        photo.rename(photo.with_stem(photo.stem[::-1]))
+    labels = pd.read_csv(moved / "train.csv", dtype=str)
+    labels.assign(ImageId=labels.ImageId.str[::-1]).to_csv(moved / "train.csv", index=False)
+    assert not {"targets", "model"} & set(rebuilt(write_project(tmp_path, path="moved", models={"grid": TINY})))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"device": "cpu"},
+        {"devices": 2},
+        {"warm_start": False},
+        {"size": "small", "channels": 64},
+        {"tile_overlap": 0.4},
+        {"augment": ["colour", "flip", "zoom", "mosaic"], "seed": 0},
+    ],
+    ids=str,
+)
+def test_a_setting_that_changes_no_weight_reruns_nothing(data, tmp_path, change):
+    rebuilt(data)
+    assert set(rebuilt(write_project(tmp_path, path="data", models={"grid": TINY | change}))) <= {"audit"}
+
+
+def test_a_setting_that_a_later_release_adds_retrains_nothing(data, trainings):
+    class Later(GridSettings):
+        label_smoothing: float = 0
+
+    first = ModelPipeline(data, "grid").model()
+    assert ModelPipeline(data, "grid").model(Later(**TINY)).version == first.version
+    assert ModelPipeline(data, "grid").model(Later(**TINY, label_smoothing=0.1)).version != first.version
+    assert len(trainings) == 2
+
+
+def test_a_kinds_defaults_change_only_with_its_revision():
+    """A default is in no key, so whoever changes one raises `revision`. A new setting only changes these hashes."""
+    pinned = {}
+    for kind in kind_names():
+        settings = settings_class(kind)(**{"checkpoint": "a/b"} if kind == "huggingface" else {})
+        values = [Recipe.of(settings.sized(gpu=gpu)).values() for gpu in (False, True)]
+        pinned[kind] = (settings.revision, fingerprint(values))
+    assert pinned == {
+        "grid": (1, "9eb8a89561e4516c"),
+        "yolo_v1": (1, "90ab8f4550fa2dfa"),
+        "mask_rcnn": (1, "cacebe483e154e83"),
+        "huggingface": (1, "7e4c343d6759cbbd"),
+    }
 
 
 def test_only_added_images_are_decoded(data):
-    rebuilt(data)
-    before = data.current("splits").facts["train"]
+    before = rebuilt(data)["splits"].train
     demo.generate(data.settings.path, count=66)
-    rebuilt(data)
-    splits = data.current("splits").facts
-    assert data.current("masks").facts["images_opened"] == splits["images_decoded"] == 6
-    assert data.current("grid/targets").facts["images_decoded"] == splits["train"] - before
+    facts = rebuilt(data)
+    assert facts["masks"].images_opened == images_decoded(data) == 6
+    assert facts["targets"].images_decoded == facts["splits"].train - before
 
 
 def test_no_figure_is_computed_on_an_image_that_was_trained_on(data, tmp_path):
@@ -67,7 +124,7 @@ def test_no_figure_is_computed_on_an_image_that_was_trained_on(data, tmp_path):
     (tmp_path / "splits.csv").write_text(f"image_id,split\n{moved},test\n")
     data = write_project(tmp_path, path="data", splits="splits.csv", models={"grid": TINY})
     run_data(data)
-    predicted = ModelStages(data, "grid").predictions().table("images").image_id
+    predicted = ModelPipeline(data, "grid").predictions().artifact.table("images").image_id
     assert set(data.dataset().split("val", "test").images.image_id) - set(predicted) == {moved}
 
 
@@ -77,9 +134,7 @@ def test_pruning_bounds_the_store_and_keeps_history(data):
         edit_a_label(data, "train")
         rebuilt(data)
         prune(data)
-    for stage in ("masks", "grid/targets", "grid/model"):
-        assert sum(path.is_dir() for path in data.store.home(f"d/{stage}").iterdir()) == 3
-    assert rebuilt(data) == []
-    assert connect(data.store, {"d": ["grid"]}).execute(
-        "SELECT count(DISTINCT version) FROM metric_history"
-    ).fetchall() == [(5,)]
+    for stage in ("masks", "grid/targets", "grid/weights", "grid/model"):
+        assert sum(path.is_dir() for path in data.cache.home(stage).iterdir()) in (3, 4)  # the photos' first masks stay
+    assert rebuilt(data) == {}
+    assert connect(data.project).execute("SELECT count(DISTINCT version) FROM metric_history").fetchall() == [(5,)]

@@ -2,7 +2,6 @@ import json
 import re
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
@@ -10,22 +9,19 @@ import pytest
 import torch
 from PIL import Image
 
-from detection_assets.errors import UserError
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference.devices import choose_hardware
 from detection_assets.inference.predictor import Predictor, onnx_engine
-from detection_assets.inference.torch_engine import load_detector, save_tensors, torch_engine
+from detection_assets.inference.torch_engine import save_tensors, torch_engine
 from detection_assets.models.grid.detector import Grid
-from detection_assets.models.kinds import KINDS
+from detection_assets.models.kinds import detector_class
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release import export
-from detection_assets.release.export import write_onnx
 from detection_assets.release.judge import holm, judge
 from detection_assets.release.parity import compare_engines
-from detection_assets.release.registry import Registry, Release, now
-from detection_assets.store.artifacts import Store
 from detection_assets_tests.models.builders import card
-from detection_assets_tests.support import Killed, detected, labelled, write
+from detection_assets_tests.support import detected, labelled
 
 
 def finder(images=100, **found):
@@ -67,20 +63,6 @@ def test_holm_steps_down_and_stops():
     assert holm({"a": 0.03, "b": 0.04}, 0.05) == []
 
 
-def test_rollback_walks_back_through_the_champions(tmp_path):
-    registry = Registry(Store(tmp_path / "s"), "d")
-    for version in "abc":
-        release = Release("m", version, now(), "promoted", "")
-        with registry.deciding():
-            registry.keep(release, write(tmp_path / version / "name", version).parent)
-            registry.record([release])
-    assert (registry.link / "name").read_text() == "c"
-    assert [registry.rollback().version for _ in range(2)] == ["b", "a"]
-    assert (registry.link / "name").read_text() == "a"
-    with pytest.raises(UserError, match="no earlier champion"):
-        registry.rollback()
-
-
 @pytest.fixture
 def champion(trained):
     return trained.store.root / "champions/d"
@@ -101,12 +83,14 @@ def test_onnx_and_pytorch_agree_on_an_oblong_image(champion, shapes, tmp_path, s
 
 
 def test_the_export_is_verified_and_carries_its_card(trained, champion):
-    assert trained.current("grid/export").facts["verified"]
-    carried = json.loads(
-        onnxruntime.InferenceSession(champion / "model.onnx").get_modelmeta().custom_metadata_map["card"]
-    )
-    assert carried["score_thresholds"] == trained.current("grid/metrics").facts["score_thresholds"]
-    assert carried["image_size"] == 128
+    stages = ModelPipeline(trained, "grid")
+    assert stages.export().facts.verified
+    carried = onnxruntime.InferenceSession(champion / "model.onnx").get_modelmeta().custom_metadata_map["card"]
+    card = json.loads((champion / "card.json").read_text())
+    assert json.loads(carried) == card
+    assert card["score_thresholds"] == stages.metrics().artifact.facts.score_thresholds
+    assert (card["format"], card["image_size"], card["network"]["channels"]) == (2, 128, 64)
+    assert not re.search("epochs|learning_rate|device", carried)
 
 
 def test_the_manuals_onnx_example_finds_what_the_predictor_finds(champion, shapes, tmp_path, capsys):
@@ -119,16 +103,22 @@ def test_the_manuals_onnx_example_finds_what_the_predictor_finds(champion, shape
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == expected != []
 
 
+def exported(detector, folder):
+    """The detector's ONNX engine, from a graph that is traced once, with other weights."""
+    if not (folder / "graph.onnx").exists():
+        assert export.trace_graph(detector.card, folder / "graph.onnx") is None
+    detector.card.write(folder)
+    save_tensors(detector.state_dict(), folder / "weights.safetensors")
+    export.write_onnx(folder, folder / "graph.onnx")
+    return onnx_engine(folder / "model.onnx")
+
+
 @pytest.mark.parametrize("kind", ["grid", "yolo_v1"])
 def test_an_export_that_finds_nothing_gives_empty_rows(tmp_path, kind):
-    own = card(kind, instances=kind == "grid")
-    weights = KINDS[kind](own).state_dict()
-    weights["head.logits.bias" if kind == "grid" else "head.output.bias"].fill_(-20)
-    save_tensors(weights, tmp_path / "w")
-    assert write_onnx(load_detector(own, tmp_path / "w"), tmp_path / "m.onnx", tmp_path / "graph.onnx") is None
-    assert {
-        len(values) for values in onnx_engine(tmp_path / "m.onnx")(np.zeros((3, 64, 64, 3), np.uint8)).values()
-    } == {0}
+    detector = detector_class(kind)(card(kind, instances=kind == "grid"))
+    detector.state_dict()["head.logits.bias" if kind == "grid" else "head.output.bias"].fill_(-20)
+    detections = exported(detector, tmp_path)(np.zeros((3, 64, 64, 3), np.uint8))
+    assert set(map(len, detections.outputs().values())) == {0}
 
 
 def test_parity_fails_on_moved_boxes():
@@ -138,15 +128,12 @@ def test_parity_fails_on_moved_boxes():
     assert not compare_engines(dataset, found, found.assign(score=0.5), masks=False).passed
 
 
-def test_a_traced_graph_serves_the_next_weights_but_not_another_architecture(tmp_path, monkeypatch):
+def test_a_traced_graph_serves_any_weights(tmp_path):
     images = np.random.default_rng(0).integers(0, 256, (1, 64, 96, 3), np.uint8)
-    for seed in (0, 1):
+    for seed in (1, 2):
         torch.manual_seed(seed)
         detector = Grid(card(channels=16)).eval()
         torch.nn.init.zeros_(detector.head.logits.bias)
-        expected = torch_engine(detector, choose_hardware("cpu", "float32"))(images)["score"]
-        export.write_onnx(detector, tmp_path / "model.onnx", tmp_path / "graph.onnx")
-        assert onnx_engine(tmp_path / "model.onnx")(images)["score"][:10] == pytest.approx(expected[:10], abs=1e-5)
-        monkeypatch.setattr(export, "_trace", Mock(side_effect=Killed))
-    with pytest.raises(Killed):
-        export.write_onnx(Grid(card(channels=24)).eval(), tmp_path / "model.onnx", tmp_path / "graph.onnx")
+        served = exported(detector, tmp_path)(images)
+        expected = torch_engine(detector, choose_hardware("cpu", "float32"))(images)
+        assert served.score[:10] == pytest.approx(expected.score[:10], abs=1e-5)

@@ -1,7 +1,7 @@
 import pytest
 
-from detection_assets.pipeline import publishing
-from detection_assets.pipeline.model import ModelStages
+from detection_assets.pipeline import outputs
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.reports.pages import markdown_table
 
 HOSTILE = "<script>alert(1)</script>"
@@ -23,9 +23,9 @@ def opened(browser):
 @pytest.mark.parametrize(
     ("publish", "charts"),
     [
-        (lambda data: publishing.report(ModelStages(data, "grid"), []), 8),
-        (publishing.profile, 8),
-        (publishing.board, 1),
+        (lambda data: ModelPipeline(data, "grid").report(), 8),
+        (lambda data: data.profile(), 8),
+        (outputs.leaderboard, 1),
     ],
     ids=["report", "profile", "leaderboard"],
 )
@@ -38,7 +38,7 @@ def test_a_page_draws_its_charts_offline_and_fits_a_phone(trained, opened, publi
 
 
 def test_names_stay_text_and_layers_toggle(trained, opened):
-    page = opened(publishing.report(ModelStages(trained, "grid"), [])[1])
+    page = opened(ModelPipeline(trained, "grid").report()[1])
     assert page.locator("td", has_text=HOSTILE).count() >= 1
     assert page.locator(".legendtext", has_text=HOSTILE).count() == 2
     assert page.locator(".layer.labels:visible").count() >= 6

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from detection_assets.errors import UserError
-from detection_assets.settings.models import GridSettings
-from detection_assets.settings.project import append_dataset, create_project, load_project
+from detection_assets.models.grid.settings import GridSettings
+from detection_assets.project import append_dataset, create_project, load_project
 from detection_assets_tests.support import write
 
 

@@ -1,8 +1,10 @@
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,9 +16,12 @@ from detection_assets.evaluation.scoring import look_up
 from detection_assets.inference.devices import first_free
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import save_tensors
+from detection_assets.models.design import design_card
 from detection_assets.models.grid.detector import Grid
-from detection_assets.models.kinds import KINDS, design_card
-from detection_assets.settings.models import YoloV1Settings
+from detection_assets.models.kinds import detector_class
+from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
+from detection_assets.models.yolo_v1.settings import YoloV1Settings
+from detection_assets.store.files import file_hash
 from detection_assets.training.checkpoints import Checkpoints
 from detection_assets.training.muon import orthogonalise
 from detection_assets.training.progress import Progress
@@ -24,17 +29,18 @@ from detection_assets.training.recipe import TrainJob, fit, inherit, warm_effort
 from detection_assets.training.schedule import schedule_at
 from detection_assets.training.train_set import write_train_set
 from detection_assets_tests.models.builders import card
-from detection_assets_tests.support import Killed, read, stages_for
+from detection_assets_tests.support import Killed, current, read, stages_for
 
 
 @pytest.mark.parametrize(("kind", "step"), [("grid", 12), ("grid", 15), ("yolo_v1", 12), ("mask_rcnn", 12)])
-def test_a_resumed_training_ends_with_identical_weights(tmp_path, shapes, monkeypatch, kind, step):
+def test_a_resumed_training_ends_with_identical_weights(tmp_path, shapes, monkeypatch, caplog, kind, step):
     settings = {"kind": kind, "epochs": 4} | ({} if kind == "yolo_v1" else {"channels": 16})
     unbroken, stages = (
         stages_for(tmp_path / "a", shapes, **settings).model(),
         stages_for(tmp_path / "b", shapes, **settings),
     )
-    save, said = Checkpoints.save, []
+    save = Checkpoints.save
+    caplog.set_level("INFO")
 
     def save_and_die(self, state, *rest):
         if state.step == step:  # an epoch is 6 steps
@@ -45,10 +51,13 @@ def test_a_resumed_training_ends_with_identical_weights(tmp_path, shapes, monkey
         patch.setattr(Checkpoints, "due", lambda *_, **__: True)
         patch.setattr(Checkpoints, "save", save_and_die)
         stages.model()
-    resumed = stages.model(say=said.append)
-    assert any("Resuming after 2 epochs" in line for line in said)
-    assert resumed.table("epochs").epoch.tolist() == [1, 2, 3, 4]
-    assert resumed.table("epochs").loss.tolist() == pytest.approx(unbroken.table("epochs").loss.tolist())
+    resumed = stages.model()
+    assert "Resuming after 2 epochs" in caplog.text
+    assert resumed.version == unbroken.version
+    assert resumed.artifact.table("epochs").epoch.tolist() == [1, 2, 3, 4]
+    assert resumed.artifact.table("epochs").loss.tolist() == pytest.approx(
+        unbroken.artifact.table("epochs").loss.tolist()
+    )
     expected, weights = (load_file(artifact.folder / "weights.safetensors") for artifact in (unbroken, resumed))
     assert all(torch.equal(weights[name], expected[name]) for name in expected)
 
@@ -57,33 +66,36 @@ def test_the_best_epoch_is_kept_and_the_last_beside_it(tmp_path, shapes, monkeyp
     aps = iter([0.1, 0.3, 0.2])
     monkeypatch.setattr(coco, "mean_ap", lambda eval_set: next(aps))
     model = stages_for(tmp_path, shapes, epochs=3).model()
-    assert (model.facts["best_epoch"], model.facts["val_ap"]) == (2, 0.3)
+    assert (model.provenance.training.best_epoch, model.provenance.training.val_ap) == (2, 0.3)
     steps = [load_file(model.folder / f"{name}.safetensors")["head.logits.weight"] for name in ("weights", "last")]
     assert not torch.equal(*steps)
 
 
 def test_even_a_budget_that_is_already_spent_gives_a_model(tmp_path, shapes):
-    assert stages_for(tmp_path, shapes, epochs=None, minutes=1e-5).model().facts["epochs"] == 1
+    assert stages_for(tmp_path, shapes, epochs=None, minutes=1e-5).model().provenance.training.epochs == 1
+
+
+def scale_losses(monkeypatch, factors):
+    losses = Grid.losses
+    monkeypatch.setattr(Grid, "losses", lambda *given: {"all": sum(losses(*given).values()) * next(factors)})
 
 
 def test_a_loss_that_stays_non_finite_fails_and_publishes_nothing(tmp_path, shapes, monkeypatch):
-    loss = Grid.loss
-    monkeypatch.setattr(Grid, "loss", lambda *arguments: loss(*arguments) * float("nan"))
+    scale_losses(monkeypatch, itertools.repeat(float("nan")))
     stages = stages_for(tmp_path, shapes)
     with pytest.raises(UserError, match="stopped being finite"):
         stages.model()
-    assert stages.data.store.find("d/m/model") is None
+    assert not stages.was_built("model")
 
 
 def test_one_bad_batch_harms_no_weight(tmp_path, shapes, monkeypatch):
-    loss, factors = Grid.loss, iter([1, float("inf"), 1, 1, 1, 1])
-    monkeypatch.setattr(Grid, "loss", lambda *arguments: loss(*arguments) * next(factors))
+    scale_losses(monkeypatch, iter([1, float("inf"), 1, 1, 1, 1]))
     weights = load_file(stages_for(tmp_path, shapes).model().folder / "weights.safetensors")
     assert all(tensor.isfinite().all() for tensor in weights.values())
 
 
 def test_out_of_memory_halves_the_batch_and_accumulates(tmp_path, shapes, monkeypatch):
-    loss, sizes = Grid.loss, []
+    loss, sizes = Grid.losses, []
 
     def limited(self, images, targets):
         sizes.append(len(images))
@@ -91,7 +103,7 @@ def test_out_of_memory_halves_the_batch_and_accumulates(tmp_path, shapes, monkey
             raise torch.OutOfMemoryError
         return loss(self, images, targets)
 
-    monkeypatch.setattr(Grid, "loss", limited)
+    monkeypatch.setattr(Grid, "losses", limited)
     stages_for(tmp_path, shapes).model()
     assert sizes == [8, 4] + [2] * 4 * 6
 
@@ -118,7 +130,7 @@ def test_a_killed_holder_frees_its_gpu_lock(tmp_path, monkeypatch):
 )
 def test_a_warm_start_follows_added_and_reordered_classes(tmp_path, kind, name, rows):
     parent, child = (
-        KINDS[kind](card(kind, classes=classes, instances=True)) for classes in (["a", "b"], ["b", "new", "a"])
+        detector_class(kind)(card(kind, classes=classes, instances=True)) for classes in (["a", "b"], ["b", "new", "a"])
     )
     parent.card.write(tmp_path)
     save_tensors(parent.state_dict(), tmp_path / "weights.safetensors")
@@ -150,27 +162,44 @@ def test_orthogonalising_equals_the_published_iteration(shape):
 )
 def test_images_grow_and_mosaic_comes_and_goes(progress, epoch, canvas, mosaic):
     train_set = SimpleNamespace(card=card(size=416), mean_size=(385, 343))
-    now = schedule_at(train_set, progress, 0, epoch, starts_small=True)
+    now = schedule_at(train_set, progress, 0, epoch, zooms=True, resizing=True)
     assert (now.canvas, now.mosaic) == (canvas, mosaic)
 
 
 def test_grid_learns_boxes_masks_and_attributes(trained):
-    metrics = trained.current("grid/metrics").table("metrics").query("split == 'val'")
+    metrics = current(trained, "grid/metrics").table("metrics").query("split == 'val'")
     assert look_up(metrics, "coco_box_ap", iou=0.5) > 0.5
     assert look_up(metrics, "coco_mask_ap", iou=0.5) > 0.5
     assert look_up(metrics, "attribute_f1") > 0.6
-    found = trained.current("grid/predictions").table("predictions")
+    found = current(trained, "grid/predictions").table("predictions")
     assert not found[found.class_name.str.startswith("<script>")].attributes.map(len).any()
+
+
+def overfitted(dataset, settings, folder):
+    """A model's detections on the images that it trained on."""
+    dataset = replace(dataset, images=dataset.images.assign(content_hash=dataset.images.path.map(file_hash)))
+    settings = settings.sized(gpu=False)
+    model_card, _ = design_card(settings, dataset)
+    write_train_set(model_card, dataset, folder / "shards", folder)
+    fit(TrainJob(model_card, settings, folder, dataset.images, dataset, folder / "shards"), folder, Progress())
+    return EvalSet(dataset, Predictor(folder).predict_listed(dataset.images))
+
+
+def ap50(eval_set, shape="box"):
+    return np.nanmean(coco.precisions(coco.evaluate(eval_set, shape))[0, ..., 0])
 
 
 def test_yolo_v1_overfits_eight_images(real_data, tmp_path):
     eight, _ = read(real_data / "voc_mapping_csv/8examples.csv")
-    eight = replace(eight, images=eight.images.assign(content_hash=eight.images.image_id))
-    own = design_card(YoloV1Settings(image_size=128, epochs=50, augment=[]), eight)
-    write_train_set(own, eight, tmp_path / "shards", tmp_path)
-    fit(TrainJob(own, tmp_path, eight.images, eight, tmp_path / "shards"), tmp_path, Progress())
-    eval_set = EvalSet(eight, Predictor(tmp_path).predict_listed(eight.images))
-    assert coco.precisions(coco.evaluate(eval_set))[0, ..., 0].mean() >= 0.9
+    assert ap50(overfitted(eight, YoloV1Settings(image_size=128, epochs=50, augment=[]), tmp_path)) >= 0.9
+
+
+def test_mask_rcnn_overfits_the_boxes_and_masks_of_four_images(shapes, tmp_path):
+    dataset, _ = read(shapes)
+    settings = MaskRcnnSettings(image_size=128, epochs=80, channels=32, augment=[])
+    eval_set = overfitted(dataset.of_images(dataset.images[:4]), settings, tmp_path)
+    assert ap50(eval_set) >= 0.8
+    assert ap50(eval_set, "mask") >= 0.8
 
 
 @pytest.mark.parametrize(

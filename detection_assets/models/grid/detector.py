@@ -1,97 +1,122 @@
 """The grid detector's loss and decoding."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from detection_assets.models import nms
-from detection_assets.models.backbones import Backbone, needs_square_input
-from detection_assets.models.base import Detector, Targets
-from detection_assets.models.grid.instances import DETAIL_STRIDE, InstanceHead, Maps
+from detection_assets.models.backbone_settings import BackboneSpec
+from detection_assets.models.backbones import Backbone, backbone_rate_shares, needs_square_input
+from detection_assets.models.base import CellTargets, ClassRows, Design, Detector, Losses, Targets
+from detection_assets.models.design import ObjectShapes
+from detection_assets.models.detections import Detections
+from detection_assets.models.grid.instances import DETAIL_STRIDE, FeatureMaps, InstanceHead, Proposals
 from detection_assets.models.grid.network import Head, Neck
+from detection_assets.models.grid.settings import GridSettings
 from detection_assets.models.grid.targets import STRIDES, Cells, assign
 from detection_assets.models.layers import paired_iou
 from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import GridSettings, ModelSettings
 
-IOU_WEIGHT, DISTANCE_WEIGHT = 6.0, 1.5  # beside the class loss
+IOU_WEIGHT = 6.0  # beside the class loss
+DISTANCE_WEIGHT = 1.5
 INSTANCES_AN_IMAGE = 12  # sampled at each step for the mask and attribute losses
 
 
-class Grid(Detector):
-    starts_small = True
+class GridSpec(BackboneSpec):
+    channels: int
 
-    def __init__(self, card: ModelCard, *, pretrained: bool = False) -> None:
+
+class _Outputs(NamedTuple):
+    """Tensors are (batch, cells, …)."""
+
+    cells: Cells
+    logits: Tensor
+    distances: Tensor  # raw, to each side of the box
+    cell_features: Tensor
+    maps: FeatureMaps
+
+
+class Grid(Detector[GridSettings]):
+    fixed_shapes = True
+    exports_to_onnx = True
+    uses_muon = True
+    progressive_resizing = True
+
+    def __init__(self, card: ModelCard, start: GridSettings | None = None) -> None:
         super().__init__(card)
-        assert isinstance(card.settings, GridSettings) and card.settings.channels
-        channels = card.settings.channels
-        self.backbone = backbone = Backbone(card, (DETAIL_STRIDE, *STRIDES), pretrained=pretrained)
-        self.neck = Neck(backbone.channels[1:], channels)
-        self.head = Head(channels, len(card.classes), len(STRIDES))
-        self.instances = InstanceHead(card, backbone.channels[0], channels) if card.masks or card.attributes else None
-
-    def _predict(self, images: Tensor) -> tuple[Cells, Tensor, Tensor, Tensor, Maps]:
-        detail, *features = self.backbone(images)
-        levels = self.neck(features)
-        logits, raw, cell_features = self.head(levels)
-        return (
-            Cells.of(images.shape[2], images.shape[3], images.device),
-            logits,
-            raw,
-            cell_features,
-            (detail, levels[0]),
-        )
-
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> dict[str, Tensor]:
-        cells, logits, raw, cell_features, maps = self._predict(images)
-        found, cell = nms.select(cells.decode(raw), logits.sigmoid(), self.card.max_detections)
-        if self.instances and not boxes_only:
-            found |= self.instances(maps, found["image"], found["box"], cell_features[found["image"], cell])
-        return found
-
-    def loss(self, images: Tensor, targets: Targets) -> Tensor:
-        cells, logits, raw, cell_features, maps = self._predict(images)
-        boxes = cells.decode(raw)
-        with torch.no_grad():
-            slots, quality = assign(cells, (images.shape[2], images.shape[3]), boxes, logits.sigmoid(), targets)
-            wanted = targets.boxes.gather(1, slots[..., None].expand(-1, -1, 4))
-            scores = torch.zeros_like(logits).scatter_(
-                2, targets.classes.gather(1, slots)[..., None], quality[..., None]
+        self.spec = spec = GridSpec(**card.network)
+        self.backbone = Backbone(spec, card.image_size, (DETAIL_STRIDE, *STRIDES), start)
+        detail_channels, *level_channels = self.backbone.channels
+        self.neck = Neck(level_channels, spec.channels)
+        self.head = Head(spec.channels, len(card.classes), len(STRIDES))
+        self.instances = None
+        if card.masks or card.attributes:
+            self.instances = InstanceHead(
+                detail_channels, spec.channels, masks=card.masks, num_attributes=len(card.attributes)
             )
-            sides = (wanted[..., 2:] - wanted[..., :2]).clamp(min=4).repeat(1, 1, 2)
-        class_loss = functional.binary_cross_entropy_with_logits(logits, scores, reduction="sum")
+
+    @staticmethod
+    def design(settings: GridSettings, shapes: ObjectShapes) -> Design:
+        spec = GridSpec.model_validate(settings, from_attributes=True)
+        return Design(spec.model_dump(), square_input=needs_square_input(spec.backbone))
+
+    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
+        outputs = self._predict(images)
+        boxes = outputs.cells.decode(outputs.distances)
+        detections, cell = nms.select(boxes, outputs.logits.sigmoid(), self.card.max_detections)
+        if self.instances and not boxes_only:
+            return self.instances(outputs.maps, detections, outputs.cell_features[detections.image, cell])
+        return detections
+
+    def losses(self, images: Tensor, targets: Targets) -> Losses:
+        cells, logits, distances, cell_features, maps = self._predict(images)
+        boxes = cells.decode(distances)
+        with torch.no_grad():
+            matched_idxs, quality = assign(cells, (images.shape[2], images.shape[3]), boxes, logits.sigmoid(), targets)
+            gt_boxes = targets.boxes.gather(1, matched_idxs[..., None].expand(-1, -1, 4))
+            gt_classes = targets.classes.gather(1, matched_idxs)
+            gt_scores = torch.zeros_like(logits).scatter_(2, gt_classes[..., None], quality[..., None])
+            gt_sides = (gt_boxes[..., 2:] - gt_boxes[..., :2]).clamp(min=4).repeat(1, 1, 2)
+            normaliser = quality.sum().clamp(min=len(images))
         # IoU has no gradient for boxes that do not touch; the distances, relative to the object's size, always do.
-        distance = ((raw - cells.encode(wanted)).abs() * 2 * cells.strides / sides).mean(dim=2)
-        box_loss = IOU_WEIGHT * (1 - paired_iou(boxes, wanted)) + DISTANCE_WEIGHT * distance
-        total = (class_loss + (box_loss * quality).sum()) / quality.sum().clamp(min=len(images))
+        distance_errors = ((distances - cells.encode(gt_boxes)).abs() * 2 * cells.strides / gt_sides).mean(dim=2)
+        losses = {
+            "class": functional.binary_cross_entropy_with_logits(logits, gt_scores, reduction="sum") / normaliser,
+            "iou": IOU_WEIGHT * ((1 - paired_iou(boxes, gt_boxes)) * quality).sum() / normaliser,
+            "distance": DISTANCE_WEIGHT * (distance_errors * quality).sum() / normaliser,
+        }
         if self.instances:
             # The best cells are sampled most, and with their own boxes, since that is what prediction sees.
             count = min(INSTANCES_AN_IMAGE, quality.shape[1])
             cell = (quality * torch.rand_like(quality)).topk(count, dim=1).indices.flatten()
             image = torch.arange(len(images), device=images.device).repeat_interleave(count)
-            chosen = (image, cell)
-            weights = (quality[chosen] > 0).float()
-            total = total + self.instances.loss(
-                maps, image, boxes[chosen].detach(), cell_features[chosen], targets, slots[chosen], weights
-            )
-        return total
+            proposals = Proposals(image, boxes[image, cell].detach(), cell_features[image, cell])
+            is_object = (quality[image, cell] > 0).float()
+            losses |= self.instances.losses(maps, proposals, targets, matched_idxs[image, cell], is_object)
+        return losses
 
     @staticmethod
-    def design(settings: ModelSettings) -> dict[str, Any]:
-        return {"square_input": needs_square_input(settings.backbone)}
-
-    @staticmethod
-    def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """Each cell's object slot, or -1, as an untrained network's boxes and scores assign them."""
+    def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> CellTargets:
+        """A cell's value is its object, or -1, as an untrained network's boxes and scores assign them."""
         cells = Cells.of(*shape, targets.boxes.device)
         boxes = cells.decode(targets.boxes.new_zeros(len(targets.boxes), len(cells.centres), 4))
-        slots, quality = assign(
-            cells, shape, boxes, boxes.new_ones(1).expand(*boxes.shape[:2], len(card.classes)), targets
-        )
-        represented = torch.zeros_like(targets.valid, dtype=torch.int64).scatter_add(1, slots, (quality > 0).long()) > 0
-        return torch.where(quality > 0, slots, -1).short(), represented
+        scores = boxes.new_ones(1).expand(*boxes.shape[:2], len(card.classes))
+        matched_idxs, quality = assign(cells, shape, boxes, scores, targets)
+        owners = torch.where(quality > 0, matched_idxs, -1)
+        cell_boxes = torch.cat([cells.centres - cells.strides / 2, cells.centres + cells.strides / 2], dim=1)
+        return CellTargets(owners.short(), owners, cell_boxes)
 
-    def class_rows(self) -> dict[str, tuple[int, int]]:
-        return {"head.logits.weight": (0, 1), "head.logits.bias": (0, 1)}
+    def rate_shares(self) -> dict[Tensor, float]:
+        return backbone_rate_shares(self.backbone, self.spec)
+
+    def class_rows(self) -> dict[str, ClassRows]:
+        return {"head.logits.weight": ClassRows(), "head.logits.bias": ClassRows()}
+
+    def _predict(self, images: Tensor) -> _Outputs:
+        detail, *features = self.backbone(images)
+        levels = self.neck(features)
+        logits, distances, cell_features = self.head(levels)
+        cells = Cells.of(images.shape[2], images.shape[3], images.device)
+        return _Outputs(cells, logits, distances, cell_features, FeatureMaps(detail, levels[0]))

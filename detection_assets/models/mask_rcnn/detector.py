@@ -3,7 +3,8 @@
 torchvision's own forward pass wants a full-size array for each object, so its stages are called one by one.
 """
 
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,114 +12,127 @@ from torch.nn import functional
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 
-from detection_assets.models.backbones import needs_square_input
-from detection_assets.models.base import Detector, Targets
+from detection_assets.models.backbones import backbone_rate_shares, needs_square_input
+from detection_assets.models.base import ClassRows, Design, Detector, Losses, Targets
+from detection_assets.models.design import ObjectShapes
+from detection_assets.models.detections import Detections
 from detection_assets.models.layers import AttributeHead, weighted_mean
-from detection_assets.models.mask_rcnn.network import build
+from detection_assets.models.mask_rcnn.network import MaskRcnnSpec, build
+from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
 from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import ModelSettings
 
 MASKS_AN_IMAGE = 12  # sampled at each step
 
 
-class MaskRcnn(Detector):
-    fixed_shapes = exports_to_onnx = False
+class _Features(NamedTuple):
+    maps: dict[str, Tensor]
+    image_shapes: list[tuple[int, int]]
 
-    def __init__(self, card: ModelCard, *, pretrained: bool = False) -> None:
+
+class MaskRcnn(Detector[MaskRcnnSettings]):
+    uses_muon = True
+
+    def __init__(self, card: ModelCard, start: MaskRcnnSettings | None = None) -> None:
         super().__init__(card)
-        self.backbone, self.pyramid, model = build(card, pretrained=pretrained)
-        self.rpn, self.heads = model.rpn, model.roi_heads
+        self.spec = MaskRcnnSpec(**card.network)
+        self.backbone, self.pyramid, model = build(
+            self.spec, card.image_size, len(card.classes), card.max_detections, start
+        )
+        self.rpn = model.rpn
+        self.heads = model.roi_heads
         if not card.masks:
             self.heads.mask_roi_pool = self.heads.mask_head = self.heads.mask_predictor = None
-        self.attributes = (
-            AttributeHead(card, self.heads.box_predictor.cls_score.in_features) if card.attributes else None
-        )
-
-    def _propose(
-        self, images: Tensor, truth: list[dict[str, Tensor]] | None = None
-    ) -> tuple[dict[str, Tensor], list[tuple[int, int]], list[Tensor], dict[str, Tensor]]:
-        features = {name: feature.float() for name, feature in self.pyramid(self.backbone(images)).items()}
-        shapes = [(images.shape[2], images.shape[3])] * len(images)
-        with torch.autocast(images.device.type, enabled=False):  # anchors take the features' type
-            proposals, losses = self.rpn(ImageList(images, shapes), features, truth)
-        return features, shapes, proposals, losses
-
-    def _box_features(self, features: dict[str, Tensor], boxes: list[Tensor], shapes: list[tuple[int, int]]) -> Tensor:
-        return self.heads.box_head(self.heads.box_roi_pool(features, boxes, shapes))
-
-    def _mask_logits(
-        self, features: dict[str, Tensor], boxes: list[Tensor], shapes: list[tuple[int, int]], labels: Tensor
-    ) -> Tensor:
-        pooled = self.heads.mask_roi_pool(features, boxes, shapes).contiguous(memory_format=torch.channels_last)
-        logits = self.heads.mask_predictor(self.heads.mask_head(pooled))
-        return logits[torch.arange(len(labels), device=labels.device), labels].float()
-
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> dict[str, Tensor]:
-        features, shapes, proposals, _ = self._propose(images)
-        logits, offsets = self.heads.box_predictor(self._box_features(features, proposals, shapes))
-        boxes, scores, labels = self.heads.postprocess_detections(logits.float(), offsets.float(), proposals, shapes)
-        found = {
-            "image": _image_numbers(boxes),
-            "box": torch.cat(boxes),
-            "score": torch.cat(scores),
-            "label": torch.cat(labels) - 1,
-        }
-        if self.card.masks and not boxes_only:
-            found |= {
-                "mask": self._mask_logits(features, boxes, shapes, found["label"] + 1).sigmoid(),
-                "mask_window": found["box"],
-            }
-        if self.attributes and not boxes_only:
-            found["attributes"] = self.attributes(self._box_features(features, boxes, shapes)).sigmoid()
-        return found
-
-    def loss(self, images: Tensor, targets: Targets) -> Tensor:
-        slots = [valid.nonzero()[:, 0] for valid in targets.valid]
-        truth = [
-            {"boxes": boxes[own], "labels": classes[own] + 1}
-            for boxes, classes, own in zip(targets.boxes, targets.classes, slots, strict=True)
-        ]
-        features, shapes, proposals, losses = self._propose(images, truth)
-        has_mask_head, self.heads.mask_head = (self.heads.mask_head, None)  # or the sampler asks for full-size masks
-        proposals, matches, labels, offsets = self.heads.select_training_samples(proposals, truth)
-        self.heads.mask_head = has_mask_head
-        box_features = self._box_features(features, proposals, shapes)
-        logits, predicted = self.heads.box_predictor(box_features)
-        total = torch.stack(
-            [*losses.values(), *fastrcnn_loss(logits.float(), predicted.float(), labels, offsets)]
-        ).sum()
-
-        positives = [(own > 0).nonzero()[:, 0] for own in labels]
-        if self.attributes:
-            matched = torch.cat([own[match[rows]] for own, match, rows in zip(slots, matches, positives, strict=True)])
-            rows = targets.rows[_image_numbers(positives), matched]
-            total = total + self.attributes.loss(
-                box_features[torch.cat(labels) > 0], targets, rows, torch.ones_like(rows)
-            )
-        if self.card.masks:
-            positives = [rows[torch.randperm(len(rows), device=rows.device)[:MASKS_AN_IMAGE]] for rows in positives]
-            image, boxes = (
-                _image_numbers(positives),
-                [own[rows] for own, rows in zip(proposals, positives, strict=True)],
-            )
-            matched = torch.cat([own[match[rows]] for own, match, rows in zip(slots, matches, positives, strict=True)])
-            mask_logits = self._mask_logits(features, boxes, shapes, targets.classes[image, matched] + 1)
-            wanted = targets.masks_in(image, matched, torch.cat(boxes), mask_logits.shape[-1])
-            errors = functional.binary_cross_entropy_with_logits(mask_logits, wanted, reduction="none").mean(dim=(1, 2))
-            total = total + weighted_mean(errors, targets.objects.has_mask[targets.rows[image, matched]])
-        return total
+        box_channels = self.heads.box_predictor.cls_score.in_features
+        self.attributes = AttributeHead(box_channels, len(card.attributes)) if card.attributes else None
 
     @staticmethod
-    def design(settings: ModelSettings) -> dict[str, Any]:
-        return {"square_input": settings.backbone != "coco" and needs_square_input(settings.backbone)}
+    def design(settings: MaskRcnnSettings, shapes: ObjectShapes) -> Design:
+        spec = MaskRcnnSpec(**settings.model_dump(), object_sides=shapes.sides, object_aspects=shapes.aspects)
+        return Design(spec.model_dump(), square_input=spec.backbone != "coco" and needs_square_input(spec.backbone))
 
-    def class_rows(self) -> dict[str, tuple[int, int]]:
+    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
+        features, proposals, _ = self._propose(images)
+        logits, offsets = self.heads.box_predictor(self._box_features(features, proposals))
+        boxes, scores, labels = self.heads.postprocess_detections(
+            logits.float(), offsets.float(), proposals, features.image_shapes
+        )
+        detections = Detections(_image_numbers(boxes), torch.cat(boxes), torch.cat(scores), torch.cat(labels) - 1)
+        if self.card.masks and not boxes_only:
+            masks = self._mask_logits(features, boxes, detections.label + 1).sigmoid()
+            detections = replace(detections, mask=masks, mask_window=detections.box)
+        if self.attributes and not boxes_only:
+            detections = replace(detections, attributes=self.attributes(self._box_features(features, boxes)).sigmoid())
+        return detections
+
+    def losses(self, images: Tensor, targets: Targets) -> Losses:
+        valid_idxs = [valid.nonzero()[:, 0] for valid in targets.valid]
+        ground_truth = [
+            {"boxes": boxes[idxs], "labels": classes[idxs] + 1}  # 0 is background
+            for boxes, classes, idxs in zip(targets.boxes, targets.classes, valid_idxs, strict=True)
+        ]
+        features, proposals, rpn_losses = self._propose(images, ground_truth)
+        mask_head = self.heads.mask_head
+        self.heads.mask_head = None  # or the sampler asks for full-size masks
+        proposals, matched_idxs, gt_labels, gt_offsets = self.heads.select_training_samples(proposals, ground_truth)
+        self.heads.mask_head = mask_head
+        box_features = self._box_features(features, proposals)
+        logits, offsets = self.heads.box_predictor(box_features)
+        class_loss, box_loss = fastrcnn_loss(logits.float(), offsets.float(), gt_labels, gt_offsets)
+        losses = {
+            "objectness": rpn_losses["loss_objectness"],
+            "proposal": rpn_losses["loss_rpn_box_reg"],
+            "class": class_loss,
+            "box": box_loss,
+        }
+
+        def objects_of(chosen: list[Tensor]) -> tuple[Tensor, Tensor]:
+            """For some of each image's proposals: the image, and the matched object within it."""
+            by_image = zip(valid_idxs, matched_idxs, chosen, strict=True)
+            return _image_numbers(chosen), torch.cat([idxs[matched[rows]] for idxs, matched, rows in by_image])
+
+        positives = [(labels > 0).nonzero()[:, 0] for labels in gt_labels]
+        if self.attributes:
+            rows = targets.rows[objects_of(positives)]
+            positive_features = box_features[torch.cat(gt_labels) > 0]
+            losses["attributes"] = self.attributes.loss(positive_features, targets, rows, torch.ones_like(rows))
+        if self.card.masks:
+            sampled = [rows[torch.randperm(len(rows), device=rows.device)[:MASKS_AN_IMAGE]] for rows in positives]
+            boxes = [image_proposals[rows] for image_proposals, rows in zip(proposals, sampled, strict=True)]
+            image, gt_idxs = objects_of(sampled)
+            mask_logits = self._mask_logits(features, boxes, targets.classes[image, gt_idxs] + 1)
+            gt_masks = targets.masks_in(image, gt_idxs, torch.cat(boxes), mask_logits.shape[-1])
+            errors = functional.binary_cross_entropy_with_logits(mask_logits, gt_masks, reduction="none")
+            has_mask = targets.objects.has_mask[targets.rows[image, gt_idxs]]
+            losses["mask"] = weighted_mean(errors.mean(dim=(1, 2)), has_mask)
+        return losses
+
+    def rate_shares(self) -> dict[Tensor, float]:
+        return backbone_rate_shares(self.backbone, self.spec)
+
+    def class_rows(self) -> dict[str, ClassRows]:
         layers = {
-            "box_predictor.cls_score": (1, 1),
-            "box_predictor.bbox_pred": (4, 4),
-            "mask_predictor.mask_fcn_logits": (1, 1),
+            "box_predictor.cls_score": ClassRows(first=1),
+            "box_predictor.bbox_pred": ClassRows(first=4, per_class=4),
+            "mask_predictor.mask_fcn_logits": ClassRows(first=1),
         }
         return {f"heads.{layer}.{part}": rows for layer, rows in layers.items() for part in ("weight", "bias")}
+
+    def _propose(
+        self, images: Tensor, ground_truth: list[dict[str, Tensor]] | None = None
+    ) -> tuple[_Features, list[Tensor], Losses]:
+        maps = {name: level.float() for name, level in self.pyramid(self.backbone(images)).items()}
+        image_shapes = [(images.shape[2], images.shape[3])] * len(images)
+        with torch.autocast(images.device.type, enabled=False):  # anchors take the features' type
+            proposals, losses = self.rpn(ImageList(images, image_shapes), maps, ground_truth)
+        return _Features(maps, image_shapes), proposals, losses
+
+    def _box_features(self, features: _Features, boxes: list[Tensor]) -> Tensor:
+        return self.heads.box_head(self.heads.box_roi_pool(features.maps, boxes, features.image_shapes))
+
+    def _mask_logits(self, features: _Features, boxes: list[Tensor], labels: Tensor) -> Tensor:
+        pooled = self.heads.mask_roi_pool(features.maps, boxes, features.image_shapes)
+        logits = self.heads.mask_predictor(self.heads.mask_head(pooled.contiguous(memory_format=torch.channels_last)))
+        return logits[torch.arange(len(labels), device=labels.device), labels].float()
 
 
 def _image_numbers(by_image: list[Tensor]) -> Tensor:

@@ -13,42 +13,50 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScaleRoIAlign
 from torchvision.transforms.v2 import Normalize
 
+from detection_assets.models.backbone_settings import BackboneSpec
 from detection_assets.models.backbones import Backbone, download_error
+from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
 from detection_assets.models.nms import MIN_SCORE
-from detection_assets.settings.card import ModelCard
-from detection_assets.settings.models import MaskRcnnSettings
 
 STRIDES = (4, 8, 16, 32)
 
 
-def anchor_sizes(card: ModelCard, levels: int) -> tuple[tuple[float, ...], ...]:
+class MaskRcnnSpec(BackboneSpec):
+    channels: int
+    object_sides: list[float]  # that the anchors span, in input pixels
+    object_aspects: list[float]
+
+
+def anchor_sizes(spec: MaskRcnnSpec, levels: int) -> tuple[tuple[float, ...], ...]:
     """A size a level, spanning the training objects, and never under the level's stride."""
-    sizes = np.geomspace(min(card.object_sides), max(card.object_sides), levels)
+    sizes = np.geomspace(min(spec.object_sides), max(spec.object_sides), levels)
     return tuple((max(float(size), 1.5 * STRIDES[0] * 2**level),) for level, size in enumerate(sizes))
 
 
-def build(card: ModelCard, *, pretrained: bool) -> tuple[nn.Module, nn.Module, Any]:
+def build(
+    spec: MaskRcnnSpec, image_size: int, num_classes: int, max_detections: int, start: MaskRcnnSettings | None
+) -> tuple[nn.Module, nn.Module, Any]:
     """The backbone (which takes pixels from 0 to 255), its pyramid, and the model whose heads follow them."""
-    assert isinstance(card.settings, MaskRcnnSettings) and card.settings.channels
-    classes = len(card.classes) + 1  # 0 is background
+    classes = num_classes + 1  # 0 is background
     caps = {
         "box_score_thresh": MIN_SCORE,
-        "box_detections_per_img": card.max_detections,
-        "rpn_pre_nms_top_n_train": 2 * card.max_detections,
-        "rpn_pre_nms_top_n_test": 2 * card.max_detections,
-        "rpn_post_nms_top_n_train": 2 * card.max_detections,
-        "rpn_post_nms_top_n_test": card.max_detections,
+        "box_detections_per_img": max_detections,
+        "rpn_pre_nms_top_n_train": 2 * max_detections,
+        "rpn_pre_nms_top_n_test": 2 * max_detections,
+        "rpn_post_nms_top_n_train": 2 * max_detections,
+        "rpn_post_nms_top_n_test": max_detections,
         "box_batch_size_per_image": 96,
         "box_positive_fraction": 0.5,
     }
-    if card.settings.backbone == "coco":
-        return _from_coco(card, classes, caps, pretrained)
-    backbone, channels = Backbone(card, STRIDES, pretrained=pretrained), card.settings.channels
+    if spec.backbone == "coco":
+        return _from_coco(spec, classes, caps, start)
+    backbone = Backbone(spec, image_size, STRIDES, start)
+    channels = spec.channels
     pyramid = _Pyramid(backbone.channels, channels)
     names = [str(level) for level in range(len(STRIDES))]
     model = detection.MaskRCNN(
         pyramid,
-        rpn_anchor_generator=_anchors(card, len(STRIDES)),
+        rpn_anchor_generator=_anchors(spec, len(STRIDES)),
         box_roi_pool=MultiScaleRoIAlign(names, 7, 1),
         box_head=TwoMLPHead(channels * 7 * 7, 4 * channels),
         box_predictor=FastRCNNPredictor(4 * channels, classes),
@@ -60,8 +68,8 @@ def build(card: ModelCard, *, pretrained: bool) -> tuple[nn.Module, nn.Module, A
     return backbone, pyramid, model
 
 
-def _anchors(card: ModelCard, levels: int) -> AnchorGenerator:
-    return AnchorGenerator(anchor_sizes(card, levels), (tuple(card.object_aspects),) * levels)
+def _anchors(spec: MaskRcnnSpec, levels: int) -> AnchorGenerator:
+    return AnchorGenerator(anchor_sizes(spec, levels), (tuple(spec.object_aspects),) * levels)
 
 
 class _Pyramid(FeaturePyramidNetwork):
@@ -74,22 +82,22 @@ class _Pyramid(FeaturePyramidNetwork):
 
 
 def _from_coco(
-    card: ModelCard, classes: int, caps: dict[str, Any], pretrained: bool
+    spec: MaskRcnnSpec, classes: int, caps: dict[str, Any], start: MaskRcnnSettings | None
 ) -> tuple[nn.Module, nn.Module, Any]:
     # Frozen norms and early layers, as torchvision sets them when it loads these weights itself.
     frozen = (
         {"norm_layer": FrozenBatchNorm2d, "trainable_layers": 3}
-        if card.settings.pretrained
+        if spec.pretrained
         else {"norm_layer": nn.BatchNorm2d, "trainable_layers": 5}
     )
     body = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet50", weights=None, **frozen)
-    model = detection.MaskRCNN(body, 91, rpn_anchor_generator=_anchors(card, 5), **caps)
-    if pretrained:
+    model = detection.MaskRCNN(body, 91, rpn_anchor_generator=_anchors(spec, 5), **caps)
+    if start and start.pretrained:
         try:
             published = detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1
             model.load_state_dict(
-                load_file(card.settings.weights)
-                if card.settings.weights
+                load_file(start.weights)
+                if start.weights
                 else published.get_state_dict(check_hash=True, weights_only=True)
             )
         except Exception as error:  # urllib, safetensors and torch each raise their own

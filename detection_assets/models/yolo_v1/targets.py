@@ -11,7 +11,7 @@ from detection_assets.models.base import Targets
 
 
 def encode(targets: Targets, side: int, grid_size: int, boxes_per_cell: int, classes: int) -> tuple[Tensor, Tensor]:
-    """The (batch, S, S, C + 5B) target tensor, and (batch, objects) booleans for the objects that are in it.
+    """The (batch, S, S, C + 5B) target tensor, and (batch, S × S) indices: the object that each cell holds, or -1.
 
     `side` is the square input's, in pixels. Of the objects that share a cell, the largest is kept.
     """
@@ -29,13 +29,12 @@ def encode(targets: Targets, side: int, grid_size: int, boxes_per_cell: int, cla
     winners = claims.new_full((batch, grid_size**2), -1).scatter_reduce(1, cell_idxs, claims, "amax")
     matched_idxs = winners.clamp(min=0) % max_objects
     occupied = winners >= 0
-    encoded = targets.valid & (winners.gather(1, cell_idxs) == claims)
 
     box = torch.cat([torch.ones_like(sizes[..., :1]), centres - corners, sizes], dim=-1)
     one_hot = targets.classes[..., None] == torch.arange(classes, device=device)
     rows = torch.cat([one_hot, box.repeat(1, 1, boxes_per_cell)], dim=-1)  # (batch, objects, C + 5B)
     grid = rows.gather(1, matched_idxs[..., None].expand(-1, -1, rows.shape[2])) * occupied[..., None]
-    return grid.unflatten(1, (grid_size, grid_size)), encoded
+    return grid.unflatten(1, (grid_size, grid_size)), torch.where(occupied, matched_idxs, -1)
 
 
 def split(grid: Tensor, classes: int) -> tuple[Tensor, Tensor]:

@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from detection_assets.errors import UserError
+from detection_assets.formats.registry import DEMO, format_names
 from detection_assets.geometry.boxes import COCO_IOUS
+from detection_assets.models.ensemble import EnsembleSettings
+from detection_assets.models.kinds import DEFAULT_KIND, AnyModelSettings
 from detection_assets.settings.base import Location, Settings, parse
-from detection_assets.settings.models import AnyModelSettings, EnsembleSettings, GridSettings, NetworkSettings
+from detection_assets.settings.datasets import ReadingSettings, SplitSettings
+from detection_assets.settings.gate import Gate
+from detection_assets.settings.models import ModelSettings
 from detection_assets.store.atomic import publishing
 
 # A model's assets and report stand beside its dataset's, so it may not take these names.
@@ -47,51 +52,23 @@ def _check_distinct(named: dict[str, Any]) -> dict[str, Any]:
 Name = Annotated[str, AfterValidator(_check_name)]
 
 
-class Floor(Settings):
-    """The least that a row of the `metrics` view may be."""
-
-    min: float = Field(ge=0, le=1)
-    metric: str = "coco_box_ap"
-    iou: float | None = None
-    class_name: str | None = None
-    split: Literal["val", "test"] = "val"
-
-
-class Gate(Settings):
-    floors: list[Floor] = []
-    baseline: Location | None = None
-    max_drop: float = Field(0.02, ge=0, le=1)
-    models: list[str] | None = None  # all of the dataset's, if unset
-
-
-class DatasetSettings(Settings):
-    path: Location | None = None
-    source: Literal["voc2007", "voc2012", "voc2007+2012"] | None = None
-    format: Literal["rle_csv", "voc", "yolo", "coco", "png_masks", "demo"] | None = None
-    images: Location | None = None
-    unlabelled: Location | None = None
-    missing_labels: Literal["set_aside", "background"] | None = None
-    rle_order: Literal["column", "row"] | None = None
-    size_mismatch: Literal["set_aside", "rescale", "ignore"] = "set_aside"
-    rename_classes: dict[str, str] = {}
-    group_by: re.Pattern[str] | None = None
+class DatasetSettings(SplitSettings, ReadingSettings):
     splits: Location | None = None
-    split_seed: int = 0
-    duplicates: Literal["re_encoded", "identical"] = "re_encoded"
     max_dropped: float = Field(0.05, ge=0, le=1)
     iou_thresholds: list[Annotated[float, Field(gt=0, le=1)]] = Field(list(COCO_IOUS), min_length=1)
     precision_target: float | None = Field(None, gt=0, le=1)
-    competition: Literal["imaterialist2019", "imaterialist2020", "none"] | None = None
     gate: Gate = Gate()
     schedule: str | None = None
     timezone: str = "UTC"
     watch: bool = False
     settle_seconds: float = Field(120, ge=0)
-    models: Annotated[dict[Name, AnyModelSettings], AfterValidator(_check_distinct)] = {"grid": GridSettings()}
+    models: Annotated[dict[Name, AnyModelSettings], AfterValidator(_check_distinct)] = Field(
+        {DEFAULT_KIND: {}}, validate_default=True
+    )
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if [bool(self.path), bool(self.source), self.format == "demo"].count(True) != 1:
+        if [bool(self.path), bool(self.source), self.format == DEMO].count(True) != 1:
             raise ValueError("give exactly one of `path`, `source` and `format: demo`")
         if unknown := set(self.gate.models or ()) - set(self.models):
             raise ValueError(f"`gate.models` names {min(unknown)}; the models are {', '.join(self.models)}")
@@ -102,9 +79,16 @@ class DatasetSettings(Settings):
         return self
 
     @property
-    def networks(self) -> dict[str, NetworkSettings]:
+    def networks(self) -> dict[str, ModelSettings]:
         """The models that are trained, which is all but the ensembles."""
-        return {name: model for name, model in self.models.items() if not isinstance(model, EnsembleSettings)}
+        return {name: model for name, model in self.models.items() if isinstance(model, ModelSettings)}
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, name: str | None) -> str | None:
+        if name not in (None, DEMO, *format_names()):
+            raise ValueError(f"the formats are {', '.join(map(repr, [*format_names(), DEMO]))}")
+        return name
 
     @field_validator("timezone")
     @classmethod
@@ -136,6 +120,16 @@ class Project(Settings):
     executor: Annotated[Executor, BeforeValidator(_kind_alone)] = Executor()
     datasets: Annotated[dict[Name, DatasetSettings], AfterValidator(_check_distinct)]
 
+    _file: Path = PrivateAttr(default_factory=Path)
+
+    @property
+    def file(self) -> Path:
+        """That it was read from."""
+        return self._file
+
+    def with_dataset(self, name: str, settings: DatasetSettings) -> Self:
+        return self.model_copy(update={"datasets": self.datasets | {name: settings}})
+
     @field_validator("datasets", mode="before")
     @classmethod
     def _empty_section(cls, datasets: Any) -> Any:
@@ -151,10 +145,6 @@ class Project(Settings):
                 raise ValueError(f"the `path` of `{name}` lies inside `output`, which is never read as input")
         return self
 
-    @property
-    def model_names(self) -> dict[str, list[str]]:
-        return {name: list(dataset.models) for name, dataset in self.datasets.items()}
-
 
 def project_path() -> Path:
     return Path(os.environ.get("DETECTION_PROJECT") or "detection.yaml").expanduser().absolute()
@@ -162,7 +152,9 @@ def project_path() -> Path:
 
 def load_project(path: Path | None = None) -> Project:
     path = path or project_path()
-    return parse(Project, _read_yaml(path), str(path), path.parent)
+    project = parse(Project, _read_yaml(path), str(path), path.parent)
+    project._file = path.absolute()
+    return project
 
 
 def append_dataset(path: Path, name: str, entry: dict[str, Any]) -> None:
@@ -180,7 +172,7 @@ def create_project(folder: Path) -> list[Path]:
     if (folder / "detection.yaml").exists():
         raise UserError(f"{folder / 'detection.yaml'} already exists.")
     folder.mkdir(parents=True, exist_ok=True)
-    starters = sorted(resources.files(__package__).joinpath("starter").iterdir(), key=lambda file: file.name)
+    starters = sorted(resources.files("detection_assets").joinpath("starter").iterdir(), key=lambda file: file.name)
     missing = {folder / file.name: file for file in starters if not (folder / file.name).exists()}
     for path, starter in missing.items():
         path.write_bytes(starter.read_bytes())
@@ -189,7 +181,8 @@ def create_project(folder: Path) -> list[Path]:
 
 def _yaml() -> YAML:
     yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 4096
+    yaml.preserve_quotes = True
+    yaml.width = 4096
     return yaml
 
 

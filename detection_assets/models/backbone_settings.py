@@ -1,0 +1,59 @@
+"""The settings of the kinds that stand on a backbone."""
+
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from detection_assets.settings.base import Location
+from detection_assets.settings.models import ModelSettings
+
+
+class Preset(NamedTuple):
+    backbone: str
+    channels: int  # the width after the backbone
+
+
+PRESETS = {
+    "small": Preset("mobilenetv4_conv_small.e2400_r224_in1k", 64),
+    "medium": Preset("convnext_atto.d2_in1k", 96),
+    "large": Preset("convnext_tiny.in12k_ft_in1k", 128),
+}
+
+
+class BackboneSpec(BaseModel):
+    """What a card records of the backbone."""
+
+    backbone: str
+    pretrained: bool  # its statistics and early layers are then frozen
+
+
+class BackboneSettings(ModelSettings):
+    target_fields: ClassVar[tuple[str, ...]] = ("backbone",)  # some take only squares
+
+    size: Literal["auto", "small", "medium", "large"] = Field(
+        "auto", description="A preset backbone and width. `auto`: small on a CPU, medium on a GPU."
+    )
+    backbone: str = Field("auto", description="A timm model's name. `auto`: that of `size`.")
+    pretrained: bool = Field(True, description="Start from the backbone's published weights.")
+    weights: Location | None = Field(None, description="A local .safetensors file of the backbone's weights.")
+
+    def local_files(self) -> dict[str, list[Path]]:
+        return {"weights": [self.weights]} if self.weights else {}
+
+    def sized(self, *, gpu: bool) -> Self:
+        default_size = "medium" if gpu else "small"
+        size = default_size if self.size == "auto" else self.size
+        preset = PRESETS[size]._asdict() | {"size": size}
+        unset = [name for name in preset if name in type(self).model_fields and getattr(self, name) in (None, "auto")]
+        return self.model_copy(update={name: preset[name] for name in unset})
+
+    @model_validator(mode="after")
+    def _usable_weights(self) -> Self:
+        if self.weights and self.weights.suffix != ".safetensors":
+            raise ValueError("`weights` must be a .safetensors file: pickled checkpoints can run code")
+        if self.weights and not self.pretrained:
+            raise ValueError("`weights` contradicts `pretrained: false`")
+        if self.weights and self.backbone == self.size == "auto":
+            raise ValueError("`weights` needs the `backbone` or `size` that they are for")
+        return self

@@ -1,0 +1,25 @@
+"""Mask R-CNN's settings."""
+
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from detection_assets.models.backbone_settings import BackboneSettings
+
+if TYPE_CHECKING:
+    from detection_assets.models.base import Detector
+
+
+class MaskRcnnSettings(BackboneSettings):
+    predicts_instances = True
+
+    kind: Literal["mask_rcnn"] = "mask_rcnn"
+    backbone: str = Field("auto", description="A timm model's name, or `coco`: torchvision's trained model.")
+    learning_rate: float = Field(5e-3, gt=0, description="The peak rate of the layers that start untrained.")
+    channels: int | None = Field(None, ge=16, le=512, multiple_of=8, description="The pyramid's width.")
+
+    @staticmethod
+    def detector() -> "type[Detector]":
+        from detection_assets.models.mask_rcnn.detector import MaskRcnn
+
+        return MaskRcnn

@@ -1,0 +1,82 @@
+"""The steps that write for people and other programs: the leaderboard, submissions and suggestions."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from detection_assets.datasets.photos import photo_key
+from detection_assets.errors import UserError
+from detection_assets.formats import rle_csv
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.stages.reports import PAGE_FILE, SUMMARY_FILE, LeaderboardFacts, WriteLeaderboard
+from detection_assets.stages.unlabelled import (
+    SUBMISSION_FILE,
+    LabelForm,
+    SubmissionFacts,
+    Suggest,
+    SuggestionFacts,
+    WriteSubmission,
+)
+from detection_assets.state.history import History
+from detection_assets.state.registry import Registry
+from detection_assets.store.atomic import copy_file, discard
+from detection_assets.store.files import HashedFile
+from detection_assets.store.stage import Artifact, Placement
+
+
+def leaderboard(dataset: DatasetPipeline) -> tuple[Artifact[LeaderboardFacts], Path]:
+    """Of the models that have metrics. Its markdown summary stands beside the page."""
+    models = [ModelPipeline(dataset, name) for name in dataset.settings.models]
+    evaluations = {model.name: model.metrics() for model in models if model.was_built("metrics")}
+    if not evaluations:
+        raise UserError(f"No model of {dataset.name} has metrics yet. Materialise '*{dataset.name}/leaderboard'.")
+    stage = WriteLeaderboard(dataset.name, evaluations, History(dataset.state).metrics())
+    artifact = dataset.cache.build("leaderboard", stage)
+    dataset.publish(artifact.folder / SUMMARY_FILE, "leaderboard.md")
+    return artifact, dataset.publish(artifact.folder / PAGE_FILE, "leaderboard.html")
+
+
+def submission(model: ModelPipeline) -> tuple[Artifact[SubmissionFacts], Path]:
+    dataset = model.dataset
+    evaluation = model.metrics()
+    images = dataset.scan_unlabelled()
+    labels = dataset.masks().facts
+    stage = WriteSubmission(
+        model=evaluation.model,
+        score_thresholds=evaluation.artifact.facts.score_thresholds,
+        images=images,
+        form=LabelForm(labels.class_ids, labels.attribute_ids, labels.dialect),
+        sample=_sample_submission(dataset, images),
+        competition=dataset.settings.competition,
+    )
+    artifact = dataset.cache.build(f"{model.name}/submission", stage, Placement(model.settings.device))
+    target = dataset.store.root / "submissions" / f"{model.key}.csv"
+    if artifact.facts.rows:
+        copy_file(artifact.folder / SUBMISSION_FILE, target)
+    else:
+        discard(target)  # of an earlier version, which had masks
+    return artifact, target
+
+
+def suggestions(dataset: DatasetPipeline) -> Artifact[SuggestionFacts] | None:
+    """None while there is no champion."""
+    registry = Registry(dataset.state)
+    if not (champion := registry.champion()):
+        dataset.cache.forget("suggestions")
+        return None
+    return dataset.cache.build("suggestions", Suggest(registry.open(champion), dataset.scan_unlabelled()))
+
+
+def _sample_submission(dataset: DatasetPipeline, images: pd.DataFrame) -> HashedFile | None:
+    """The one for these images, in their folder or beside it or the labels. Each stage of a competition has its own."""
+    unlabelled = dataset.settings.unlabelled
+    assert unlabelled
+    folders = [unlabelled, unlabelled.parent, Path(dataset.listed_files().facts.root)]
+    stems = set(map(photo_key, images.path))
+    for path in (path for folder in folders for path in sorted(folder.glob("*sample_submission*.csv"))):
+        header, rows = rle_csv.table(str(path))
+        names = (rle_csv.parse_row(header, rle_csv.columns_of(header), cells)[0]["image"] for _, cells in rows)
+        if not stems.isdisjoint(map(photo_key, names)):
+            return HashedFile.of(path)
+    return None

@@ -1,0 +1,184 @@
+"""Finding copies, dealing the splits, and the audit."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from detection_assets.datasets.audit import Census, Finding, audit
+from detection_assets.datasets.dataset import Dataset, LabelIds
+from detection_assets.datasets.duplicates import same_in_detail, signature, similar_pairs
+from detection_assets.datasets.masks import read_decoded
+from detection_assets.datasets.profile import suggested_image_size
+from detection_assets.datasets.splits import Assignment, Dealt, Likenesses, assign_splits, connected_components
+from detection_assets.geometry.framing import Framing
+from detection_assets.settings.datasets import SplitSettings
+from detection_assets.stages.ingest import MaskFacts, Photos
+from detection_assets.stages.subsets import SplitDataset, SplitFacts, digests
+from detection_assets.store import tables
+from detection_assets.store.files import HashedFile
+from detection_assets.store.memos import Memo
+from detection_assets.store.stage import Artifact, Facts, Stage, Workspace
+
+
+def signature_memo(memos: Path) -> Memo[bytes]:
+    return Memo(memos / "signatures", bytes)
+
+
+class CopyFacts(Facts):
+    undecodable: list[str]  # content hashes
+    images_decoded: int
+
+
+@dataclass(frozen=True)
+class FindCopies(Stage[CopyFacts]):
+    """The pairs of photos that are the same picture, or nearly so."""
+
+    photos: Photos
+    same_bytes_only: bool = False
+
+    def run(self, work: Workspace) -> CopyFacts:
+        files = self.photos.files()
+        memo = signature_memo(work.memos)
+        signatures = memo.map(signature, files)
+        hashes = [content_hash for content_hash in files if signatures[content_hash]]
+        matches, near = similar_pairs([signatures[content_hash] for content_hash in hashes])
+        if self.same_bytes_only:
+            confirmed = [False] * len(matches)
+        else:
+            confirmed = same_in_detail([files[content_hash] for content_hash in hashes], matches)
+        verdicts = [*zip(matches, confirmed, strict=True), *((match, False) for match in near)]
+        rows = [(hashes[match.first], hashes[match.second], same) for match, same in verdicts]
+        tables.write_table(work.folder / "pairs.parquet", tables.from_rows(rows, tables.SIMILAR_PAIRS))
+        return CopyFacts(undecodable=sorted(files.keys() - set(hashes)), images_decoded=memo.misses)
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A dataset's labels, with what is known of its photos' pixels."""
+
+    masks: Artifact[MaskFacts]
+    copies: Artifact[CopyFacts]
+
+    def pairs(self, *, same: bool) -> list[tuple[str, str]]:
+        pairs = self.copies.table("pairs")
+        return list(pairs.loc[pairs.same == same, ["first", "second"]].itertuples(index=False, name=None))
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """The state that splitting reads, as it stood when it was asked for."""
+
+    settings: SplitSettings  # that this memory belongs to
+    assignments: HashedFile | None  # a table of `ASSIGNMENTS`
+    links: HashedFile | None  # a table of `LINKS`
+    class_order: list[str]
+    attribute_order: list[str]
+
+
+@dataclass(frozen=True)
+class AssignSplits(Stage[SplitFacts]):
+    decoded: Decoded
+    remembered: Remembered
+    pins: list[Assignment]
+
+    def deal(self) -> Dealt:
+        remembered = map(Assignment._make, _rows(self.remembered.assignments))
+        return assign_splits(self._dataset, self._likenesses, remembered, self.pins, self.remembered.settings)
+
+    def run(self, work: Workspace) -> SplitFacts:
+        images, new_problems, _ = self.deal()
+        aliases = _aliases(images, self._likenesses.picture_of)
+        earlier_problems = pq.ParquetFile(self.decoded.masks.folder / "problems.parquet").read()
+        problems = pa.concat_tables([earlier_problems, tables.from_rows(new_problems, tables.PROBLEMS)])
+        tables.write_table(work.folder / "problems.parquet", problems)
+        tables.write_table(work.folder / "images.parquet", images, tables.IMAGES)
+        tables.write_table(work.folder / "groups.parquet", images[["image_id", "group"]])
+        tables.write_table(work.folder / "aliases.parquet", aliases, tables.ALIASES)
+        dataset = replace(
+            self._dataset,
+            images=images,
+            aliases=aliases,
+            class_ids=_in_order(self._dataset.class_ids, self.remembered.class_order),
+            attribute_ids=_in_order(self._dataset.attribute_ids, self.remembered.attribute_order),
+        )
+        counts = images.split.value_counts()
+        return SplitFacts(
+            train=counts.get("train", 0),
+            val=counts.get("val", 0),
+            test=counts.get("test", 0),
+            set_aside=images.split.isna().sum(),
+            census=Census.of(dataset.split(*tables.SPLITS)),
+            class_ids=dataset.class_ids,
+            attribute_ids=dataset.attribute_ids,
+            digests=digests(dataset),
+        )
+
+    @cached_property
+    def _dataset(self) -> Dataset:
+        return read_decoded(self.decoded.masks.folder, self.decoded.masks.facts)
+
+    @cached_property
+    def _likenesses(self) -> Likenesses:
+        return Likenesses(
+            undecodable=set(self.decoded.copies.facts.undecodable),
+            same=self.decoded.pairs(same=True),
+            near=self.decoded.pairs(same=False),
+            picture_of=connected_components(_rows(self.remembered.links)),
+        )
+
+
+class InputSize(NamedTuple):
+    image_size: int | None  # None: the suggested one
+    tile: int | None
+
+
+class AuditFacts(Facts):
+    findings: list[Finding]
+
+    @property
+    def blocking(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.blocks]
+
+
+@dataclass(frozen=True)
+class Audit(Stage[AuditFacts]):
+    data: SplitDataset
+    max_dropped: float
+    shrinkage: Finding
+    input_sizes: dict[str, InputSize]  # by model
+
+    def run(self, work: Workspace) -> AuditFacts:
+        dataset = self.data.load()
+        suggested = suggested_image_size(dataset.split("train"))
+        framings = {name: Framing(size.image_size or suggested, size.tile) for name, size in self.input_sizes.items()}
+        problems = self.data.splits.table("problems")
+        losses = self.data.masks.facts.losses
+        return AuditFacts(findings=audit(dataset, problems, losses, self.max_dropped, self.shrinkage, framings))
+
+
+def _rows(file: HashedFile | None) -> list[Any]:
+    """The rows of a table in the state, as tuples."""
+    return tables.read_state_rows(file.path, file.read_bytes()) if file else []
+
+
+def _in_order(ids: LabelIds, order: list[str]) -> LabelIds:
+    return {name: ids[name] for name in order if name in ids}
+
+
+def _aliases(images: pd.DataFrame, picture_of: Mapping[str, str]) -> pd.DataFrame:
+    """For `Dataset.aliases`: the files that are set aside, and the other files of each image's picture."""
+    files_of = defaultdict(list)
+    for content_hash, picture in picture_of.items():
+        files_of[picture].append(content_hash)
+    rows = set(images.loc[images.split.isna(), ["content_hash", "group"]].itertuples(index=False, name=None))
+    for content_hash, group in zip(images.content_hash.tolist(), images.group.tolist(), strict=True):
+        if content_hash in picture_of:
+            rows.update((other, group) for other in files_of[picture_of[content_hash]] if other != content_hash)
+    return tables.from_rows(sorted(rows), tables.ALIASES).to_pandas()

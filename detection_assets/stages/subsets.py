@@ -1,0 +1,137 @@
+"""The split dataset as an input, and the parts of it that later stages are given.
+
+A part's digest is computed from the very view that the stage then loads, so neither can hold more than the other.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import pandas as pd
+
+from detection_assets.datasets.audit import Census
+from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
+from detection_assets.stages.ingest import MaskFacts
+from detection_assets.store import tables
+from detection_assets.store.fingerprints import fingerprint
+from detection_assets.store.stage import Artifact, Facts
+
+View = Literal["images", "labels", "anonymous"]
+
+# The parts that stages read. Training sees no names and no test split.
+_PARTS: dict[View, tuple[str, ...]] = {
+    "anonymous": ("train", "val"),
+    "images": ("val", "test"),
+    "labels": ("val", "test"),
+}
+
+
+class SplitFacts(Facts):
+    train: int
+    val: int
+    test: int
+    set_aside: int
+    census: Census
+    class_ids: LabelIds  # the labels' own, in the order in which the dataset first had each class
+    attribute_ids: LabelIds
+    digests: dict[str, str]  # by `split/view`
+
+
+@dataclass(frozen=True)
+class SplitDataset:
+    splits: Artifact[SplitFacts]
+    masks: Artifact[MaskFacts]  # that `splits` was made from
+
+    def identity(self) -> str:
+        return self.splits.identity()
+
+    def subset(self, split: str, view: View) -> "Subset":
+        return Subset(self, split, view)
+
+    def load(self, objects_in: tuple[str, ...] | None = None) -> Dataset:
+        """Every image, with the objects of all or of some splits. Images that are set aside have no split."""
+        images = self.splits.table("images").assign(group=self.splits.table("groups").group)
+        path = self.masks.folder / "instances.parquet"
+        if objects_in is None:
+            instances = tables.read_table(path)
+        elif objects_in:
+            instances = tables.read_rows(path, "image_id", images.image_id[images.split.isin(objects_in)])
+        else:
+            instances = tables.INSTANCES.empty_table().to_pandas()
+        facts = self.splits.facts
+        aliases = self.splits.table("aliases")
+        return Dataset(images, instances, facts.class_ids, facts.attribute_ids, self.masks.facts.dialect, aliases)
+
+
+@dataclass(frozen=True)
+class Subset:
+    """One view of one split. A stage that takes it runs again only when that view changes."""
+
+    data: SplitDataset
+    split: str
+    view: View
+
+    def identity(self) -> str:
+        return self.data.splits.facts.digests[f"{self.split}/{self.view}"]
+
+    def load(self) -> Dataset:
+        objects_in = () if self.view == "images" else (self.split,)
+        return _view(self.data.load(objects_in), self.split, self.view)
+
+    def images(self) -> pd.DataFrame:
+        """The same images, without the memory that their objects take."""
+        return _view(self.data.load(objects_in=()), self.split, self.view).images
+
+
+def digests(dataset: Dataset) -> dict[str, str]:
+    return {f"{split}/{view}": _digest(_view(dataset, split, view)) for view in _PARTS for split in _PARTS[view]}
+
+
+def labels_fingerprint(split: Dataset) -> str:
+    """Of a split's images and labels. Baseline files hold it, so it must never change."""
+    images = fingerprint(split.images[["image_id", "content_hash"]])
+    return fingerprint(images, split.instances, pd.factorize(split.images.group)[0].tolist())
+
+
+def _digest(view: Dataset) -> str:
+    """Of all but the paths, which come with their files' hashes."""
+    names = [list(view.class_ids.items()), list(view.attribute_ids.items())]
+    return fingerprint(view.images.drop(columns="path"), view.instances, names, view.aliases)
+
+
+def _view(dataset: Dataset, split: str, view: View) -> Dataset:
+    views: dict[View, Callable[[Dataset], Dataset]] = {
+        "images": _without_labels,
+        "labels": lambda labelled: labelled,
+        "anonymous": _without_names,
+    }
+    return _with_own_groups(views[view](replace(dataset.split(split), dialect=Dialect())))
+
+
+def _without_labels(dataset: Dataset) -> Dataset:
+    return replace(dataset, instances=dataset.instances[:0], class_ids={}, attribute_ids={})
+
+
+def _without_names(dataset: Dataset) -> Dataset:
+    """Images are named and ordered by content, and classes have no ids, so renaming and renumbering change nothing."""
+    images = dataset.images.sort_values("content_hash", kind="stable", ignore_index=True)
+    new_ids = images.content_hash + "-" + images.groupby("content_hash").cumcount().astype(str)
+    instances = dataset.instances.assign(image_id=dataset.instances.image_id.map(new_ids.set_axis(images.image_id)))
+    classes = set(instances.class_name.unique())
+    attributes = set(instances.attributes.explode().unique()) if dataset.attribute_ids else set()
+    return Dataset(
+        images=images.assign(image_id=new_ids),
+        instances=instances.sort_values("image_id", kind="stable", ignore_index=True),
+        class_ids={name: None for name in dataset.class_ids if name in classes},
+        attribute_ids={name: None for name in dataset.attribute_ids if name in attributes},
+    )
+
+
+def _with_own_groups(dataset: Dataset) -> Dataset:
+    """Groups are numbered within the split, so that a change to another split leaves them alone."""
+    numbers, groups = pd.factorize(dataset.images.group)
+    aliases = dataset.aliases
+    if aliases is not None:
+        aliases = aliases.assign(group=groups.get_indexer(aliases.group))
+        aliases = aliases[aliases.group >= 0].sort_values(["group", "content_hash"], ignore_index=True)
+    return replace(dataset, images=dataset.images.assign(group=numbers), aliases=aliases)

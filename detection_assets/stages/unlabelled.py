@@ -1,0 +1,142 @@
+"""Work on the `unlabelled` folder: a Kaggle submission, and which images to label next."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
+from detection_assets.datasets.images import ImageFile, ImageHeader, image_files, inspect_image
+from detection_assets.errors import UserError
+from detection_assets.evaluation.thresholds import above
+from detection_assets.formats.submission import with_competition, write_submission
+from detection_assets.inference.predictor import Predictor
+from detection_assets.release.bundle import Bundle
+from detection_assets.release.model import TrainedModel
+from detection_assets.settings.datasets import Competition
+from detection_assets.store import tables
+from detection_assets.store.files import HashedFile
+from detection_assets.store.fingerprints import fingerprint
+from detection_assets.store.memos import Memo
+from detection_assets.store.stage import Facts, Stage, Workspace
+
+SUBMISSION_FILE = "submission.csv"
+
+
+@dataclass(frozen=True)
+class LabelForm:
+    """How a dataset's labels name things, which a submission must follow."""
+
+    class_ids: LabelIds
+    attribute_ids: LabelIds
+    dialect: Dialect
+
+
+class SubmissionFacts(Facts):
+    rows: int
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class WriteSubmission(Stage[SubmissionFacts]):
+    model: TrainedModel
+    score_thresholds: dict[str, float]
+    images: pd.DataFrame  # `image_id`, `path` and `content_hash`
+    form: LabelForm
+    sample: HashedFile | None = None
+    competition: Competition | None = None
+
+    def run(self, work: Workspace) -> SubmissionFacts:
+        if not self.model.card.masks:
+            return SubmissionFacts(rows=0, note="this model predicts no masks, so it has no submission")
+        images = _with_headers(self.images, work.memos)
+        if len(broken := images[images.fault != ""]):
+            raise UserError(
+                f"A submission needs every image, and {broken.path.iloc[0]} cannot be read: {broken.fault.iloc[0]}."
+            )
+        predictor = self.model.predictor(work.placement.device)
+        detections = predictor.predict_listed(images, min_score=self.score_thresholds)
+        dataset = Dataset(images, detections, self.form.class_ids, self.form.attribute_ids, self.form.dialect)
+        dataset = with_competition(dataset, self.competition)
+        sample = Path(self.sample.path) if self.sample else None
+        return SubmissionFacts(
+            rows=write_submission(work.folder / SUBMISSION_FILE, detections, images, dataset, sample)
+        )
+
+
+class SuggestionFacts(Facts):
+    images: int
+    images_predicted: int  # that this bundle had not seen before
+    detections: int
+    unreadable: list[str]
+
+
+class _Detection(NamedTuple):
+    class_name: str
+    score: float
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    attributes: list[str]
+    rle: str | None
+
+
+@dataclass(frozen=True)
+class Suggest(Stage[SuggestionFacts]):
+    """A bundle's detections, and the images ranked by how unsure of them it is."""
+
+    bundle: Bundle
+    images: pd.DataFrame  # `image_id`, `path` and `content_hash`
+
+    def run(self, work: Workspace) -> SuggestionFacts:
+        images = _with_headers(self.images, work.memos)
+        readable = images[images.fault == ""]
+        if readable.empty:
+            raise UserError(f"No unlabelled image can be read, such as {images.path.iloc[0]}: {images.fault.iloc[0]}.")
+        memo = Memo(work.memos / "unlabelled_detections", list[_Detection])
+        weights = fingerprint(self.bundle.model.identity())
+        keys = [f"{weights} {content_hash}" for content_hash in readable.content_hash]
+        by_key = memo.map_batch(self._predict, dict(zip(keys, image_files(readable), strict=True)))
+        rows = [(image_id, *row) for image_id, key in zip(readable.image_id, keys, strict=True) for row in by_key[key]]
+        detections = pd.DataFrame(rows, columns=["image_id", *_Detection._fields]).astype({"score": float})
+
+        thresholds = self.bundle.calibration.score_thresholds
+        reported = detections[above(detections, thresholds)]
+        tables.write_table(work.folder / "predictions.parquet", reported.assign(split="unlabelled"), tables.PREDICTIONS)
+        ranked = rank_by_uncertainty(readable, detections, thresholds)
+        ranked["detections"] = ranked.image_id.map(reported.image_id.value_counts()).fillna(0).astype(int)
+        tables.write_table(work.folder / "suggestions.parquet", ranked, tables.SUGGESTIONS)
+        return SuggestionFacts(
+            images=len(readable),
+            images_predicted=memo.misses,
+            detections=len(reported),
+            unreadable=images.path[images.fault != ""].tolist(),
+        )
+
+    def _predict(self, files: list[ImageFile]) -> list[list[_Detection]]:
+        images = pd.DataFrame(files).assign(image_id=[str(position) for position in range(len(files))])
+        table = Predictor(self.bundle.folder).predict_listed(images, min_score=0)
+        table["rle"] = table.rle.astype(object).where(table.rle.notna(), None)
+        by_image: list[list[_Detection]] = [[] for _ in files]
+        for image_id, *values in table[["image_id", *_Detection._fields]].itertuples(index=False):
+            by_image[int(image_id)].append(_Detection(*values))
+        return by_image
+
+
+def rank_by_uncertainty(images: pd.DataFrame, detections: pd.DataFrame, thresholds: dict[str, float]) -> pd.DataFrame:
+    """An image's uncertainty is the mean of its five detections nearest their thresholds: 1 on it, 0 far from it."""
+    threshold = detections.class_name.map(thresholds).to_numpy(float).clip(1e-6, 1 - 1e-6)
+    nearness = np.minimum(detections.score / threshold, (1 - detections.score) / (1 - threshold))
+    nearest = nearness.sort_values(ascending=False).groupby(detections.image_id).head(5)
+    uncertainty = nearest.groupby(detections.image_id).sum() / 5
+    ranked = images.assign(uncertainty=images.image_id.map(uncertainty).fillna(0.0))
+    return ranked.sort_values("uncertainty", ascending=False, kind="stable").assign(rank=np.arange(1, len(images) + 1))
+
+
+def _with_headers(images: pd.DataFrame, memos: Path) -> pd.DataFrame:
+    files = dict(zip(images.content_hash, image_files(images), strict=True))
+    headers = Memo(memos / "unlabelled_headers", ImageHeader).map(inspect_image, files)
+    return images.join(pd.DataFrame([headers[content_hash] for content_hash in images.content_hash]))
