@@ -24,7 +24,7 @@ from detection_assets.stages import training
 from detection_assets.stages.ingest import FetchSource
 from detection_assets.store import stage
 from detection_assets.store.cache import Cache
-from detection_assets_tests.sequences.episodes import play, random_episode
+from detection_assets_tests.sequences.episodes import episode, play
 
 TRIES = 8  # sequences that are played again for one input, at most
 
@@ -92,14 +92,14 @@ def watched_episode(seed, chances):
         mock.patch.object(Cache, "build", watched_build),
         mock.patch.object(Training, "_existing", watched_existing),
     ):
-        play(random_episode(seed), seed, Path(home), before_step=lambda number: step.__setitem__(0, number))
+        play(episode(seed), seed, Path(home), before_step=lambda number: step.__setitem__(0, number))
 
 
 def first_failure(mutant, chances):
     for seed, step in sorted(chances.items(), key=lambda chance: chance[1])[:TRIES]:
         with tempfile.TemporaryDirectory() as home, dropping(*mutant):
             try:
-                play(random_episode(seed), seed, Path(home), check_from=step)
+                play(episode(seed), seed, Path(home), check_from=step)
             except Exception as error:
                 return f"fails with seed {seed}: {type(error).__name__} {str(error)[:100]}"
     return None
@@ -124,7 +124,7 @@ if __name__ == "__main__":
             for by_seed in chances.values():
                 by_seed.pop(seed, None)  # its failure would say nothing of a dropped input
             logging.critical(f"Seed {seed} failed", exc_info=error)
-        steps += len(random_episode(seed))
+        steps += len(episode(seed))
         if time.monotonic() - started > 60 * options.minutes:
             print(f"{count} sequences of {steps} steps in all; {failures} failed", flush=True)
             break

@@ -28,6 +28,14 @@ EDITS = ACTIONS | setting_actions()
 # How the run after an edit goes. All but the first are actions of their own, which come with a random edit.
 RUNS = ["whole", "killed", "meddled with", "forced", "overridden", "without training", "twice"]
 STEPS_AN_EPISODE = 10
+# Sequences that chance seldom finds. The seed chooses the format, so the second is on RLE CSV.
+PLANNED = [
+    ["add_or_remove_an_ensemble", ("edit_a_val_label", "without training"), "lose_many_photos", "add_photos"],
+    ["set rle_order", "set rle_order", "set competition", "set competition", "set a.kind", "set a.image_size"],
+    ["search_on_val", "edit_a_val_label", "search_with_folds", "move_to_another_machine", "edit_a_val_label"],
+    ["set a.checkpoint", "replace_the_start_weights", "set a.grid_size", "set a.weights", "replace_the_start_weights"],
+    ["set a.tile_overlap", "set a.tile_overlap", "set a.weights", "replace_the_start_weights"],
+]
 
 _TABLES = ["images", "instances", "problems", "epochs", "predictions", "metrics", "metric_history", "releases"]
 _WORK_COUNTS = {"images_opened", "images_decoded", "images_predicted"}  # which a cache is there to lower
@@ -43,8 +51,10 @@ def covering_episodes(seed):
     return [steps[start : start + STEPS_AN_EPISODE] for start in range(0, len(steps), STEPS_AN_EPISODE)]
 
 
-def random_episode(seed):
-    """It draws on a few actions again and again, so that changes are undone and meet each other."""
+def episode(seed):
+    """After the planned ones, each draws on a few actions again and again, so that changes meet and are undone."""
+    if seed < len(PLANNED):
+        return [(step, "whole") if isinstance(step, str) else step for step in PLANNED[seed]]
     chance = random.Random(seed)
     edits = chance.sample(list(ACTIONS), 5) + chance.sample([edit for edit in EDITS if edit not in ACTIONS], 4)
     return [(chance.choice(edits), chance.choice(RUNS) if chance.random() < 0.4 else "whole") for _ in range(12)]
@@ -103,13 +113,17 @@ def _step(world, past, manner, checked):
         assert not differing, differing
         shutil.rmtree(fresh.store.root)
     if failure:
-        used.audit(accept_shrink=True)
+        assert "not_shrunk" not in [finding.name for finding in used.audit(accept_shrink=True).facts.blocking]
     elif fresh:
         _check_for_leaks(world, used)
         _check_the_champion(world, used)
         if "train" not in options:
             _check_the_models(world, used, options["overrides"])
-        assert trainings == len(used.settings.networks) or not options["force"]
+        if options["force"]:
+            assert trainings == len(used.settings.networks)
+            assert world.went_back or not {path.stem for path in past.history} & _versions(used), (
+                "a forced training is a new version"
+            )
     if not failure and manner == "twice":
         with mock.patch("detection_assets.store.cache.Cache._run", side_effect=AssertionError("needless work")):
             run_job(used)
@@ -235,6 +249,10 @@ def answers(dataset, whole=True):
             elif path.is_file() and path.name != "manifest.json":
                 found[f"{name}/{path.relative_to(folder)}"] = path.read_bytes()
     return found
+
+
+def _versions(dataset):
+    return {ModelPipeline(dataset, name).current_model().version for name in dataset.settings.networks}
 
 
 def _pictures(world, dataset, hashes):

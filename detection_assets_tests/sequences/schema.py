@@ -25,7 +25,7 @@ EXAMPLES = {
     "backbone": ["auto", "test_resnet", "test_vit"],
     "weights": [None, "weights.safetensors"],
     "checkpoint": ["checkpoint"],
-    "search": [None, *({"space": {"seed": [7, 8]}, "trials": 2, "folds": folds} for folds in (None, 2))],
+    "search": [None, {"space": {"seed": [7, 9]}, "trials": 3}],
 }
 # What a setting needs beside it, to be valid or to matter
 COMPANIONS = {

@@ -14,6 +14,7 @@ import onnx
 import pandas as pd
 from scipy import ndimage
 
+from detection_assets.inference.fusion import fuse
 from detection_assets.models.detections import Detections
 from detection_assets.models.huggingface.checkpoint import CheckpointSpec
 from detection_assets.release.parity import Parity
@@ -109,6 +110,7 @@ def standing_in(machine):
         "release.export.write_onnx": _write_onnx,
         "stages.export.version": lambda name: str(machine.torch_version),
         "stages.export.compare_engines": _compare_engines,
+        "stages.training.choose_weights": _choose_weights,
         "stages.evaluation._latency_ms": lambda *_: 1.0,
         "stages.reports.model_report": _model_report,
         "stages.reports.profile_report": lambda name, data, *rest: digest(name, data.images, data.instances, *rest),
@@ -157,6 +159,10 @@ def _write_onnx(folder, graph):
 
 def _compare_engines(dataset, reference, served, masks):
     return Parity(agreement=1, ap_difference=int(labels_digest(dataset)[:6], 16) * 1e-12)
+
+
+def _choose_weights(clustered, sources, limit, mean_ap):
+    return [1 + mean_ap(fuse(clustered, [1] * sources, limit)), *[1] * (sources - 1)]
 
 
 def _model_report(inputs):

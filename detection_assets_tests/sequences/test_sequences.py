@@ -6,9 +6,9 @@ import pytest
 
 from detection_assets.stages.evaluation import Score
 from detection_assets.store import stage
-from detection_assets_tests.sequences.episodes import covering_episodes, play
+from detection_assets_tests.sequences.episodes import PLANNED, covering_episodes, episode, play
 
-EPISODES = covering_episodes(seed=0)
+EPISODES = [*map(episode, range(len(PLANNED))), *covering_episodes(seed=0)]
 
 
 @pytest.mark.parametrize("number", range(len(EPISODES)))

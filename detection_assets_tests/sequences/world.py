@@ -109,6 +109,8 @@ class World:
             for left in (2, 34)
         ]
         labels = painted[: 1 if self.chance.random() < 0.3 else 2]  # what is left out is a false alarm
+        if number % 3 == 0:  # a speck, which some input sizes are too small for
+            labels.append((painted[0][0], 27, 2, 6, 6))
         return Photo(number, f"clip{number % 25}_{number}", labels, painted)
 
     def save(self):
@@ -316,6 +318,16 @@ def add_or_remove_an_ensemble(world):
     if not models.pop("both", None):
         models.setdefault("b", {"image_size": 64, "seed": 1})
         models["both"] = {"kind": "ensemble", "members": ["a", "b"]}
+
+
+@action
+def search_on_val(world):
+    world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2}
+
+
+@action
+def search_with_folds(world):
+    world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2, "folds": 2}
 
 
 @action

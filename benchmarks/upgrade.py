@@ -1,0 +1,115 @@
+"""Make a project with the first release, then use it with this checkout as that release's manual says to.
+
+It needs git's history. Every kind of model is trained briefly, on synthetic images.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.common import SCRIPTS, materialise, measured, project
+from detection_assets.formats import demo
+
+RELEASE = "cc72810"
+CHECKOUT = Path(__file__).parents[1]
+MODELS = {
+    "grid": {"image_size": 128, "epochs": 12},
+    "rcnn": {"kind": "mask_rcnn", "image_size": 96, "epochs": 2, "channels": 32},
+    "yolo": {"kind": "yolo_v1", "image_size": 96, "epochs": 6, "grid_size": 3, "tta": True},
+    "detr": {"kind": "huggingface", "checkpoint": "facebook/detr-resnet-50", "image_size": 64, "epochs": 1},
+    "tuned": {"image_size": 64, "epochs": 1, "channels": 16, "search": {"space": {"seed": [1, 2]}, "trials": 2}},
+    "both": {"kind": "ensemble", "members": ["grid", "rcnn"]},
+}
+VIEWS = [
+    "images",
+    "instances",
+    "problems",
+    "epochs",
+    "predictions",
+    "metrics",
+    "metric_history",
+    "releases",
+    "suggestions",
+]
+
+
+def cli(*arguments):
+    return subprocess.run(
+        [SCRIPTS / "detection-assets", *arguments], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def answers():
+    tables = {view: cli("sql", f"FROM {view}", "--json") for view in VIEWS}
+    tables["the champion's detections"] = cli("predict", "d", "new/train", "--json")
+    for name in MODELS:
+        tables[f"{name}'s detections"] = cli(
+            "predict", "d", "new/train", "--model", name, "--min-score", "0.01", "--json"
+        )
+    return {name: pd.DataFrame(json.loads(text)) for name, text in tables.items()}
+
+
+def expect(old, new, names):
+    for name in names:
+        pd.testing.assert_frame_equal(new[name][old[name].columns], old[name], atol=1e-4, obj=name)
+        print(f"  {name}: the same {len(old[name])} rows")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        release = Path(scratch, "release")
+        release.mkdir()
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, stdout=subprocess.PIPE, check=True).stdout
+        subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
+        home = Path(scratch, "project")
+        demo.generate(home / "data", count=80)
+        demo.generate(home / "new", count=5, seed=1)
+        entry = {"path": "data", "unlabelled": "new/train", "models": MODELS}
+        project(home, **entry)
+        os.chdir(home)
+
+        os.environ["PYTHONPATH"] = str(release)
+        measured(*materialise("*"))
+        cli("splits", "d", "splits.csv")
+        project(home, **entry, gate={"baseline": "baseline.json", "models": ["grid"]})
+        cli("baseline", "d")
+        old = answers()
+
+        del os.environ["PYTHONPATH"]
+        print("Before any run:")
+        expect(old, answers(), old)
+        _, _, log = measured(*materialise("*"))
+        print(f"After a run, which passed the old baseline and trained {log.count('Epoch 1:')} models:")
+        new = answers()
+        expect(old, new, ["images", "instances", "epochs", *(name for name in old if name.endswith("detections"))])
+        for name in ("releases", "metric_history"):
+            assert len(old[name].merge(new[name][old[name].columns])) == len(old[name]), name
+            print(f"  {name}: all {len(old[name])} rows, and {len(new[name]) - len(old[name])} more")
+
+        Path("data/store/champions").mkdir(parents=True)
+        Path("data/store/champions/cells").symlink_to(home / "store/champions/d")
+        Path("photos").symlink_to("new/train")
+        Path("photo.jpg").symlink_to("new/train/synthetic_0000.jpg")
+        examples = re.findall(r"```python\n(.*?)```", (release / "docs/retraining.md").read_text(), re.DOTALL)
+        for example in examples:
+            measured(sys.executable, "-c", example)
+        print(f"Its manual's {len(examples)} Python examples ran")
+        override = {"ops": {"d__grid__model": {"config": {"epochs": 2, "force": True}}}}
+        accept = {"ops": {"d__audit": {"config": {"accept_shrink": True}}}}
+        measured(*materialise("*d/audit"), "--config-json", json.dumps(accept))
+        cli("predict", "d", "photos", "--csv", "found.csv", "--coco", "found.json", "--draw", "drawn")
+        cli("splits", "d", "again.csv")
+        assert Path("again.csv").read_bytes() == Path("splits.csv").read_bytes()
+        cli("baseline", "d")
+        measured(*materialise("*d/grid/metrics"), "--config-json", json.dumps(override))
+        for written in ("coco", "voc", "yolo", "rle_csv"):
+            cli("convert", "d", f"as_{written}", "--to", written)
+        cli("score", "new", "found.json", "--report", "report.html", "--against", "found.json")
+        cli("add", "as_voc", "--name", "again")
+        print("Its manual's commands ran")
