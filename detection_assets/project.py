@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from detection_assets.errors import UserError
@@ -54,6 +54,7 @@ Name = Annotated[str, AfterValidator(_check_name)]
 
 class DatasetSettings(SplitSettings, ReadingSettings):
     splits: Location | None = None
+    renamed_from: Name | None = None
     max_dropped: float = Field(0.05, ge=0, le=1)
     iou_thresholds: list[Annotated[float, Field(gt=0, le=1)]] = Field(list(COCO_IOUS), min_length=1)
     precision_target: float | None = Field(None, gt=0, le=1)
@@ -120,13 +121,6 @@ class Project(Settings):
     executor: Annotated[Executor, BeforeValidator(_kind_alone)] = Executor()
     datasets: Annotated[dict[Name, DatasetSettings], AfterValidator(_check_distinct)]
 
-    _file: Path = PrivateAttr(default_factory=Path)
-
-    @property
-    def file(self) -> Path:
-        """That it was read from."""
-        return self._file
-
     def with_dataset(self, name: str, settings: DatasetSettings) -> Self:
         return self.model_copy(update={"datasets": self.datasets | {name: settings}})
 
@@ -152,9 +146,7 @@ def project_path() -> Path:
 
 def load_project(path: Path | None = None) -> Project:
     path = path or project_path()
-    project = parse(Project, _read_yaml(path), str(path), path.parent)
-    project._file = path.absolute()
-    return project
+    return parse(Project, _read_yaml(path), str(path), path.parent)
 
 
 def append_dataset(path: Path, name: str, entry: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ from detection_assets.store.tables import SPLITS
 
 def add(path: Path, name: str | None, images: Path | None, label_format: str | None) -> None:
     project = load_project()
-    home = project.file.parent.resolve()
+    home = project_path().parent.resolve()
     name = parse(Name, name or _name_for(path), "The name")
     if name in project.datasets:
         raise UserError(f"The project already has a dataset named {name}. Choose another with `--name`.")
@@ -51,9 +51,9 @@ def add(path: Path, name: str | None, images: Path | None, label_format: str | N
         entry["rle_order"] = "row"
     for folder, count in list(annotations.facts.unlabelled.items())[:5]:
         print(f"\n{count:,} images have no labels. For predictions on them, add `unlabelled: {written(Path(folder))}`.")
-    append_dataset(project.file, name, entry)
+    append_dataset(project_path(), name, entry)
     print(
-        f"\nAdded {name} to {project.file}. Train it:\n  {MATERIALISE} '*{name}/{next(iter(settings.models))}/report'"
+        f"\nAdded {name} to {project_path()}. Train it:\n  {MATERIALISE} '*{name}/{next(iter(settings.models))}/report'"
     )
 
 

@@ -26,7 +26,7 @@ class Dataset:
     """`images` and `instances` have the columns of the SQL views of those names.
 
     Once it is split, each image has a `group` that no split boundary may cut. `aliases` then has the `content_hash`
-    and `group` of every other file that has held a group's pictures: those set aside, and those that have gone.
+    and `group` of the other files that have belonged to a group: those set aside, and those that have gone.
     """
 
     images: pd.DataFrame

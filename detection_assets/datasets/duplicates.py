@@ -1,11 +1,12 @@
 """Knowing a picture again after it is re-encoded, resized, flipped or turned, in time that grows with their number."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
 from detection_assets.datasets.images import ImageFile, UnreadableImage, inspect_image, load_image
 
@@ -20,6 +21,7 @@ _BAND_BITS = 16
 _NEIGHBOURS = 6
 
 _OUTLINE_RADIUS = 0.1  # copies' outlines lie well within this
+_ENCODING_NOISE = 3  # the grey levels by which re-encoding moves a signature
 
 
 class Match(NamedTuple):
@@ -28,6 +30,12 @@ class Match(NamedTuple):
     first: int
     second: int
     orientation: int = 0  # in which the second fits the first
+
+
+class _Candidate(NamedTuple):
+    difference: float
+    match: Match
+    alike: bool
 
 
 class _Likeness(NamedTuple):
@@ -76,31 +84,51 @@ def same_in_detail(files: Sequence[ImageFile], matches: Sequence[Match]) -> list
         return max(header.width, header.height)
 
     @lru_cache(maxsize=1024)
-    def grey(row: int, longest: int) -> np.ndarray:
-        return np.asarray(Image.fromarray(load_image(files[row], longest)[0]).convert("L"))
+    def pixels(row: int, longest: int) -> np.ndarray:
+        return load_image(files[row], longest)[0]
 
     def agree(match: Match) -> bool:
         # At least 3×3 pixels go into each one that is compared, which averages JPEG's noise away.
         longest = max(1, min(320, longer_side(match.first) // 3, longer_side(match.second) // 3))
-        first = grey(match.first, longest)
-        second = Image.fromarray(_oriented(grey(match.second, longest)[None], match.orientation)[0])
-        return bool(np.abs(np.asarray(second.resize(first.shape[::-1]), np.int16) - first).max() <= 24)
+        first = Image.fromarray(pixels(match.first, longest))
+        second = Image.fromarray(_oriented(pixels(match.second, longest)[None], match.orientation)[0]).resize(
+            first.size
+        )
+        return (
+            _worst_difference(first.convert("L"), second.convert("L")) <= 24
+            and _worst_difference(first.reduce(2), second.reduce(2)) <= 40
+        )
 
     return list(map(agree, matches))
 
 
-def closest_matches(new: Sequence[bytes], old: Sequence[bytes]) -> dict[int, int]:
-    """For each position in `new` whose picture is in `old`: the position there that it fits best.
+def closest_matches(new: Sequence[bytes], old: Sequence[bytes], pictures: Sequence[Hashable] = ()) -> list[Match]:
+    """Pairs of a position in `new` and the one in `old` that holds its picture. No picture is matched twice.
 
-    The old files have gone, so there is no closer look. A false match only hands down a split, so the bar is lower.
+    A match must be as close as re-encoding leaves it, or else much closer than any other picture. `pictures` says
+    which of `old` are one picture; by default none are.
     """
-    best: dict[int, tuple[float, int]] = {}
+    pictures = pictures or range(len(old))
+    candidates = defaultdict(list)
     for pairs, likeness in _compared(new, old, _outline_neighbours(new, old, count=32)):
         alike = likeness.same | (likeness.correlation > 0.98)
-        differences = likeness.worst_difference[alike].tolist()
-        for (new_row, old_row), difference in zip(pairs[alike].tolist(), differences, strict=True):
-            best[new_row] = min(best.get(new_row, (np.inf, 0)), (difference, old_row))
-    return {new_row: old_row for new_row, (_, old_row) in best.items()}
+        matches = map(Match._make, np.column_stack([pairs, likeness.orientation]).tolist())
+        for candidate in map(_Candidate, likeness.worst_difference.tolist(), matches, alike.tolist()):
+            candidates[candidate.match.first].append(candidate)
+    clear = []
+    for ranked in map(sorted, candidates.values()):
+        best = ranked[0]
+        rivals = (other.difference for other in ranked if pictures[other.match.second] != pictures[best.match.second])
+        if best.alike and best.difference <= max(_ENCODING_NOISE, next(rivals, np.inf) / 2):
+            clear.append(best)
+    by_picture: dict[Hashable, Match] = {}
+    for candidate in sorted(clear):
+        by_picture.setdefault(pictures[candidate.match.second], candidate.match)
+    return sorted(by_picture.values())
+
+
+def _worst_difference(first: Image.Image, second: Image.Image) -> int:
+    return int(np.asarray(ImageChops.difference(first, second)).max())
 
 
 def _compared(

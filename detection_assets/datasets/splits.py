@@ -17,7 +17,7 @@ from detection_assets.datasets.listing import split_named, stem
 from detection_assets.datasets.text import column_key, csv_rows
 from detection_assets.errors import UserError
 from detection_assets.settings.datasets import SplitSettings
-from detection_assets.store.tables import SPLITS, Problem
+from detection_assets.store.tables import ALIASES, SPLITS, Problem, from_rows
 
 SHARES = {"train": 0.70, "val": 0.15, "test": 0.15}
 _VAL_FROM_TRAIN = {"train": 0.85, "val": 0.15}
@@ -34,12 +34,13 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class Likenesses:
-    """What is known of the photos' pixels, by content hash."""
+    """What is known of the photos, by content hash."""
 
     undecodable: Collection[str]
     same: Sequence[tuple[str, str]]  # among today's photos
     near: Sequence[tuple[str, str]]
     picture_of: Mapping[str, str]  # one name for all the files, past and present, that have held one picture
+    group_key_of: Mapping[str, str]  # what `group_by` made of each file's name, when it was last there
 
     def picture(self, content_hash: str) -> str:
         return self.picture_of.get(content_hash, content_hash)
@@ -47,8 +48,10 @@ class Likenesses:
 
 class Dealt(NamedTuple):
     images: pd.DataFrame  # with a `split` that is null when set aside, and a `group`
+    aliases: pd.DataFrame  # as `Dataset` has them
     problems: list[Problem]
     to_remember: list[Assignment]
+    group_keys: dict[str, str]  # by content hash
 
 
 def read_split_file(path: Path) -> list[Assignment]:
@@ -83,8 +86,9 @@ def assign_splits(
     ids = images.image_id.tolist()
     hashes = images.content_hash.tolist()
     given = [split if isinstance(split, str) else None for split in images.split.tolist()]
-    earlier = _look_up(remembered, ids, hashes, likenesses)
-    pinned = _look_up(pins, ids, hashes, likenesses)
+    keys = _group_keys(paths, settings.group_by)
+    earlier = _look_up(remembered, ids, hashes, likenesses, keys)
+    pinned = _look_up(pins, ids, hashes, likenesses, [None] * len(ids))
     gives_splits = any(given)
     if "val" in given:
         shares = {}
@@ -110,7 +114,7 @@ def assign_splits(
 
     rows = list(splits)
     same, near = _similar_rows(rows, hashes, likenesses)
-    leaders = connected_components(same + _grouped_by_name(paths, rows, settings.group_by))
+    leaders = connected_components(same + _linked_by(keys, rows))
     groups = defaultdict(list)
     for row in rows:
         groups[leaders.get(row, row)].append(row)
@@ -147,7 +151,8 @@ def assign_splits(
         split=pd.array([splits.get(row) for row in range(len(images))], dtype=str),
         group=np.array([leaders.get(row, row) for row in range(len(images))], np.int64),
     )
-    return Dealt(images, problems, to_remember)
+    group_keys = {content_hash: key for content_hash, key in zip(hashes, keys, strict=True) if key is not None}
+    return Dealt(images, _aliases(images, keys, likenesses), problems, to_remember, group_keys)
 
 
 def connected_components(links: Sequence[tuple[Node, Node]]) -> dict[Node, Node]:
@@ -166,9 +171,9 @@ def connected_components(links: Sequence[tuple[Node, Node]]) -> dict[Node, Node]
 
 
 def _look_up(
-    assignments: Iterable[Assignment], ids: list[str], hashes: list[str], likenesses: Likenesses
+    assignments: Iterable[Assignment], ids: list[str], hashes: list[str], likenesses: Likenesses, keys: list[str | None]
 ) -> list[str | None]:
-    """Each image's split by its bytes, else by its picture, else by an id whose picture has gone.
+    """Each image's split by its bytes, else by its picture, else by the group or the id of a picture that has gone.
 
     Ids come last because exports renumber them.
     """
@@ -176,44 +181,70 @@ def _look_up(
     present = set(pictures)
     by_hash: dict[str, str] = {}
     by_picture: dict[str, str] = {}
+    by_key: dict[str | None, str] = {}
     by_id: dict[str, str] = {}
     for image_id, content_hash, split in assignments:
         if (picture := likenesses.picture(content_hash)) in present:
             by_hash[content_hash] = by_picture[picture] = split
         else:
             by_id[image_id] = split
+            if content_hash in likenesses.group_key_of:
+                by_key[likenesses.group_key_of[content_hash]] = split
     return [
-        by_hash.get(content_hash) or by_picture.get(picture) or by_id.get(image_id)
-        for image_id, content_hash, picture in zip(ids, hashes, pictures, strict=True)
+        by_hash.get(content_hash) or by_picture.get(picture) or by_key.get(key) or by_id.get(image_id)
+        for image_id, content_hash, picture, key in zip(ids, hashes, pictures, keys, strict=True)
     ]
 
 
 def _similar_rows(rows: list[int], hashes: list[str], likenesses: Likenesses) -> tuple[RowPairs, RowPairs]:
     """Pairs of rows that are the same picture, and pairs that are nearly so."""
-    first_rows: dict[str, int] = {}
-    identical = [(first, row) for row in rows if (first := first_rows.setdefault(hashes[row], row)) != row]
+    first_rows = {hashes[row]: row for row in reversed(rows)}
 
     def as_rows(pairs: Sequence[tuple[str, str]]) -> RowPairs:
         known = [(first_rows[one], first_rows[other]) for one, other in pairs if {one, other} <= first_rows.keys()]
         return sorted((min(pair), max(pair)) for pair in known)
 
-    return identical + as_rows(likenesses.same), as_rows(likenesses.near)
+    return _linked_by(hashes, rows) + as_rows(likenesses.same), as_rows(likenesses.near)
 
 
-def _grouped_by_name(paths: list[str], rows: list[int], pattern: re.Pattern[str] | None) -> RowPairs:
-    """Links between images whose stem, or else whose path, gives `pattern` the same first group or match."""
-    if not pattern or not rows:
-        return []
+def _linked_by(values: Sequence[str | None], rows: list[int]) -> RowPairs:
+    """A link from the first row that has a value to each other row that has it."""
+    first_rows: dict[str | None, int] = {}
+    links = ((first_rows.setdefault(values[row], row), row) for row in rows if values[row] is not None)
+    return [(first, row) for first, row in links if first != row]
+
+
+def _group_keys(paths: list[str], pattern: re.Pattern[str] | None) -> list[str | None]:
+    """The first group, or else the match, that `pattern` finds in each image's stem, or else in its path."""
+    if not pattern or not paths:
+        return [None] * len(paths)
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
-    first_rows: dict[str, int] = {}
-    links = []
-    for row in rows:
-        relative = paths[row][len(root) + 1 :].replace(os.sep, "/")
-        if match := pattern.search(stem(paths[row])) or pattern.search(relative):
-            links.append((first_rows.setdefault(match[min(1, pattern.groups)], row), row))
-    if not links:
-        raise UserError(f"`group_by` ({pattern.pattern}) matches no image's name, such as {stem(paths[rows[0]])}.")
-    return links
+    matches = [
+        pattern.search(stem(path)) or pattern.search(path[len(root) + 1 :].replace(os.sep, "/")) for path in paths
+    ]
+    if not any(matches):
+        raise UserError(f"`group_by` ({pattern.pattern}) matches no image's name, such as {stem(paths[0])}.")
+    return [(match[min(1, pattern.groups)] or "") if match else None for match in matches]
+
+
+def _aliases(images: pd.DataFrame, keys: list[str | None], likenesses: Likenesses) -> pd.DataFrame:
+    """Each group's files that are set aside, that have held one of its pictures, or that had its key and have gone."""
+    groups = images.group.tolist()
+    pictures = list(map(likenesses.picture, images.content_hash.tolist()))
+    present = set(pictures)
+    files_by_picture = defaultdict(list)
+    for content_hash, picture in likenesses.picture_of.items():
+        files_by_picture[picture].append(content_hash)
+    gone_by_key: dict[str | None, list[str]] = defaultdict(list)
+    for content_hash, former_key in likenesses.group_key_of.items():
+        if likenesses.picture(content_hash) not in present:
+            gone_by_key[former_key].append(content_hash)
+    rows = set(images.loc[images.split.isna(), ["content_hash", "group"]].itertuples(index=False, name=None))
+    for picture, group in set(zip(pictures, groups, strict=True)):
+        rows.update((content_hash, group) for content_hash in files_by_picture.get(picture, ()))
+    for key, group in set(zip(keys, groups, strict=True)):
+        rows.update((content_hash, group) for content_hash in gone_by_key.get(key, ()))
+    return from_rows(sorted(rows), ALIASES).to_pandas()
 
 
 def _classes_by_row(dataset: Dataset) -> list[list[str]]:

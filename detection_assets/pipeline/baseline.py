@@ -1,4 +1,4 @@
-"""The figures that a CI runner, whose store is empty, will be held to."""
+"""The figures that a CI runner, which has an empty store and no GPU, will be held to."""
 
 import logging
 import tempfile
@@ -28,7 +28,7 @@ def measure_baselines(dataset: DatasetPipeline) -> dict[str, Baseline]:
             figures = baseline_figures(metrics.table("metrics"))
             baseline = Baseline(val_split=metrics.facts.val_split, metrics=figures)
             if pipeline.has_history(model):
-                logger.info(f"An empty store would train another {pipeline.key}, so that one is measured too")
+                logger.info(f"A CI runner would train another {pipeline.key}, so that one is measured too")
                 fresh = _from_scratch(_on_empty_store(dataset, Path(scratch)), name)
                 baseline = Baseline(val_split=metrics.facts.val_split, metrics=fresh, with_history=figures)
             baselines[pipeline.key] = baseline
@@ -45,7 +45,9 @@ def _on_empty_store(dataset: DatasetPipeline, folder: Path) -> DatasetPipeline:
 
 def _from_scratch(dataset: DatasetPipeline, name: str) -> dict[str, float]:
     pipeline = ModelPipeline(dataset, name)
-    for member in pipeline.settings.members if isinstance(pipeline.settings, EnsembleSettings) else ():
-        ModelPipeline(dataset, member).model()
-    pipeline.model()
+    members = pipeline.settings.members if isinstance(pipeline.settings, EnsembleSettings) else []
+    for network in members or [name]:
+        ModelPipeline(dataset, network).model(dataset.settings.networks[network].sized(gpu=False))
+    if members:
+        pipeline.model()
     return baseline_figures(pipeline.metrics().table())

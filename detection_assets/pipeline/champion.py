@@ -65,7 +65,7 @@ def _challenger(pipeline: ModelPipeline) -> _Challenger:
 
 def _check_releases(registry: Registry) -> None:
     """A damaged champion fails the step. The one that a rollback would need is worth a warning."""
-    lineage = [reign.release for reign in registry.reigns()]
+    lineage = registry.lineage()
     if lineage:
         registry.open(lineage[-1])
     if len(lineage) > 1 and not registry.is_intact(lineage[-2]):

@@ -13,7 +13,7 @@ from detection_assets.datasets.audit import Census, not_shrunk
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.duplicates import signature
 from detection_assets.datasets.photos import list_images
-from detection_assets.datasets.splits import Assignment, read_split_file
+from detection_assets.datasets.splits import Assignment
 from detection_assets.errors import DamagedError, UserError
 from detection_assets.formats.loading import find_files
 from detection_assets.formats.registry import DEMO
@@ -46,13 +46,13 @@ from detection_assets.stages.splitting import (
 from detection_assets.stages.subsets import SplitDataset
 from detection_assets.state import renaming
 from detection_assets.state.class_ids import ClassIds
-from detection_assets.state.folder import State
+from detection_assets.state.folder import ACCEPTED_FILE, State
 from detection_assets.state.pictures import Pictures
-from detection_assets.state.split_memory import SplitMemory
+from detection_assets.state.split_memory import SplitMemory, has_memory
 from detection_assets.state.upgrade import upgrade
 from detection_assets.store.atomic import copy_file
 from detection_assets.store.cache import Cache, SourceCache
-from detection_assets.store.files import content_hashes
+from detection_assets.store.files import HashedFile, content_hashes
 from detection_assets.store.root import Store
 from detection_assets.store.stage import Artifact, Facts
 
@@ -123,14 +123,16 @@ class DatasetPipeline:
         """New images are dealt and remembered first. The stage then only writes down what the state says."""
         masks = self.masks()
         decoded = Decoded(masks, self.copies(masks))
-        pins = read_split_file(self.settings.splits) if self.settings.splits else []
+        pins = HashedFile.of(self.settings.splits) if self.settings.splits else None
         with self.state.locked("memory"):
-            if not self.state.read(ClassIds.FILE, ClassIds) or renaming.is_new(self.state):
+            if not self.state.read(ClassIds.FILE, ClassIds) or not has_memory(self.state):
                 self._take_over_earlier_state(masks)
             stage = self._split_stage(decoded, pins)
             if not self.cache.holds("splits", stage):
                 Pictures(self.state).learn(self._signatures(masks), decoded.pairs(same=True))
-                self._split_memory.remember(self._split_stage(decoded, pins).deal().to_remember)
+                dealt = self._split_stage(decoded, pins).deal()
+                self._split_memory.remember_group_keys(dealt.group_keys)
+                self._split_memory.remember(dealt.to_remember)
                 stage = self._split_stage(decoded, pins)
             return SplitDataset(self.cache.build("splits", stage), masks)
 
@@ -175,7 +177,7 @@ class DatasetPipeline:
 
     def find_former_self(self) -> None:
         """For a command that only reads: if the dataset may have been renamed, take the steps that would tell."""
-        if renaming.former_selves(self.state, self._is_listed):
+        if not has_memory(self.state) and (self.settings.renamed_from or self._orphans()):
             with self.state.locked("run"):
                 self.files()
                 self.splits()
@@ -190,11 +192,14 @@ class DatasetPipeline:
     def _split_memory(self) -> SplitMemory:
         return SplitMemory(self.state, self.settings.part(SplitSettings))
 
-    def _split_stage(self, decoded: Decoded, pins: list[Assignment]) -> AssignSplits:
-        ids = ClassIds.updated(self.state, decoded.masks.facts.class_ids, decoded.masks.facts.attribute_ids)
-        links = None if self.settings.duplicates == "identical" else Pictures(self.state).links()
+    def _split_stage(self, decoded: Decoded, pins: HashedFile | None) -> AssignSplits:
+        labels = decoded.masks.facts
+        ids = ClassIds.updated(self.state, labels.class_ids, labels.attribute_ids, self.settings.rename_classes)
+        links = None if self.settings.duplicates == "identical" else Pictures(self.state).snapshot()
         memory = self._split_memory
-        remembered = Remembered(memory.settings, memory.snapshot(), links, list(ids.classes), list(ids.attributes))
+        remembered = Remembered(
+            memory.settings, memory.snapshot(), memory.group_keys(), links, list(ids.classes), list(ids.attributes)
+        )
         return AssignSplits(decoded, remembered, pins)
 
     def _signatures(self, masks: Artifact[MaskFacts]) -> dict[str, bytes]:
@@ -202,26 +207,34 @@ class DatasetPipeline:
 
     def _take_over_earlier_state(self, masks: Artifact[MaskFacts]) -> None:
         """That of a former name, or of format 1."""
-        renaming.adopt(self.state, self._signatures(masks), masks.facts.class_ids, self.project.file, self._is_listed)
+        if not has_memory(self.state):
+            if former := self._former_self(masks):
+                renaming.take_over(former, self.state)
+            elif (self.state.folder / ACCEPTED_FILE).exists():
+                raise DamagedError(
+                    f"The split memory is missing from {self.state.folder}. Restore it from a backup, "
+                    f"or delete {ACCEPTED_FILE} there to deal the splits afresh."
+                )
         upgrade(self.state)
 
-    def _is_listed(self, project_file: Path | None, name: str) -> bool:
-        if name in self.project.datasets:
-            return True
-        if not (project_file and project_file.is_file()) or project_file.resolve() == self.project.file.resolve():
-            return False
-        with suppress(UserError):
-            return name in load_project(project_file).datasets
-        return True  # it cannot be read, so it may
+    def _former_self(self, masks: Artifact[MaskFacts]) -> State | None:
+        if self.settings.renamed_from:  # in an empty store, as on a CI runner, there is nothing to take over
+            named = State(self.store, self.settings.renamed_from)
+            return named if has_memory(named) else None
+        orphans = self._orphans()
+        return renaming.recognise(orphans, self._signatures(masks), masks.facts.class_ids) if orphans else None
+
+    def _orphans(self) -> list[State]:
+        return renaming.orphans(self.state, self.project.datasets)
 
     def _audit(self, data: SplitDataset, *, accept_shrink: bool = False) -> Artifact[AuditFacts]:
         census = data.splits.facts.census
-        accepted = None if accept_shrink else self.state.read(renaming.ACCEPTED_FILE, Census)
+        accepted = None if accept_shrink else self.state.read(ACCEPTED_FILE, Census)
         shrinkage = not_shrunk(census, accepted or census, renamed=self.settings.rename_classes)
         sizes = {name: InputSize(model.fixed_image_size, model.tile) for name, model in self.settings.networks.items()}
         artifact = self.cache.build("audit", Audit(data, self.settings.max_dropped, shrinkage, sizes))
         if not artifact.facts.blocking:
-            self.state.write(renaming.ACCEPTED_FILE, census)
+            self.state.write(ACCEPTED_FILE, census)
         return artifact
 
     def _fetched_source(self) -> Path:

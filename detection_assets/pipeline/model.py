@@ -19,7 +19,7 @@ from detection_assets.stages.export import Export, ExportFacts, TraceGraph
 from detection_assets.stages.reports import PAGE_FILE, Rival, WriteReport
 from detection_assets.stages.training import AssembleEnsemble, Recipe, Targets
 from detection_assets.state.history import History
-from detection_assets.state.registry import Registry
+from detection_assets.state.registry import Registry, Release
 from detection_assets.store.atomic import copy_file, discard
 from detection_assets.store.stage import Artifact, Facts, Placement, RankChannel
 from detection_assets.training.cell_grid import CellGrid
@@ -121,26 +121,31 @@ class ModelPipeline:
         )
 
     def has_history(self, model: TrainedModel) -> bool:
-        """Whether an empty store would train another model: from a cold start, or with its classes in another order."""
+        """Whether a CI runner, with an empty store and no GPU, would train another model."""
         labels = self.dataset.masks().facts
         classes = [name for name in labels.class_ids if name in model.card.classes]
         attributes = [name for name in labels.attribute_ids if name in model.card.attributes]
-        return model.provenance.warm_started or classes != model.card.classes or attributes != model.card.attributes
+        reordered = classes != model.card.classes or attributes != model.card.attributes
+        return model.provenance.warm_started or reordered or self._has_gpu_preset(model)
 
     def report(self) -> tuple[Artifact[Facts], Path, list[Verdict]]:
         """The report's artifact, its copy under `reports`, and the gate's verdicts."""
         evaluation = self.metrics()
         verdicts = self.gate(evaluation)
-        stage = WriteReport(
-            title=f"{self.dataset.name} / {self.name}",
-            dataset=self.dataset.described(),
-            evaluation=evaluation,
-            verdicts=verdicts,
-            overrides=self.overrides(evaluation.model),
-            rival=self._rival(evaluation.model),
-        )
-        artifact = self.dataset.cache.build(f"{self.name}/report", stage)
-        return artifact, self.dataset.publish(artifact.folder / PAGE_FILE, f"{self.name}.html"), verdicts
+        while True:
+            lineage = Registry(self.dataset.state).lineage()
+            stage = WriteReport(
+                title=f"{self.dataset.name} / {self.name}",
+                dataset=self.dataset.described(),
+                evaluation=evaluation,
+                verdicts=verdicts,
+                overrides=self.overrides(evaluation.model),
+                rival=self._rival(evaluation.model, lineage),
+            )
+            artifact = self.dataset.cache.build(f"{self.name}/report", stage)
+            page = self.dataset.publish(artifact.folder / PAGE_FILE, f"{self.name}.html")
+            if Registry(self.dataset.state).lineage() == lineage:  # a step beside this one may have promoted a model
+                return artifact, page, verdicts
 
     def export(self) -> Artifact[ExportFacts]:
         evaluation = self.metrics()
@@ -157,16 +162,7 @@ class ModelPipeline:
 
     def overrides(self, model: TrainedModel) -> dict[str, Any]:
         """The settings in which a model differs from the project file, other than by a search."""
-        if not (isinstance(self.settings, ModelSettings) and isinstance(model.card, ModelCard)):
-            return {}
-        used = model.provenance.settings | {"tta": bool(model.card.tta)}
-        searched = {"search", *(model.provenance.search.winner if model.provenance.search else ())}
-        differences = []
-        for gpu in (False, True):
-            asked = Recipe.of(self.settings.for_training().sized(gpu=gpu)).values() | {"tta": self.settings.tta}
-            changed = [name for name in asked if name not in searched and used.get(name, asked[name]) != asked[name]]
-            differences.append({name: used[name] for name in changed})
-        return min(differences, key=len)
+        return min(self._differences(model, gpu=False), self._differences(model, gpu=True), key=len)
 
     @property
     def _network_settings(self) -> ModelSettings:
@@ -174,10 +170,28 @@ class ModelPipeline:
             raise UserError(f"{self.key} is an ensemble, so it has no targets.")
         return self.settings
 
-    def _rival(self, model: TrainedModel) -> Rival | None:
+    def _has_gpu_preset(self, model: TrainedModel) -> bool:
+        if isinstance(self.settings, EnsembleSettings):
+            members = zip(model.provenance.members, model.networks(), strict=False)
+            return any(
+                ModelPipeline(self.dataset, name)._has_gpu_preset(member)
+                for name, member in members
+                if name in self.dataset.settings.networks
+            )
+        return len(self._differences(model, gpu=True)) < len(self._differences(model, gpu=False))
+
+    def _differences(self, model: TrainedModel, *, gpu: bool) -> dict[str, Any]:
+        if not (isinstance(self.settings, ModelSettings) and isinstance(model.card, ModelCard)):
+            return {}
+        asked = Recipe.of(self.settings.for_training().sized(gpu=gpu)).values() | {"tta": self.settings.tta}
+        used = asked | model.provenance.settings | {"tta": bool(model.card.tta)}
+        searched = {"search", *(model.provenance.search.winner if model.provenance.search else ())}
+        return {name: used[name] for name in asked if name not in searched and used[name] != asked[name]}
+
+    def _rival(self, model: TrainedModel, lineage: list[Release]) -> Rival | None:
         """The champion; or if this model is the champion, the one that it replaced."""
         registry = Registry(self.dataset.state)
-        others = [reign.release for reign in registry.reigns() if reign.release.version != model.version]
+        others = [release for release in lineage if release.version != model.version]
         if not others:
             return None
         name = f"{others[-1].model} {others[-1].version}"

@@ -9,6 +9,7 @@ from detection_assets.errors import UserError
 from detection_assets.formats import rle_csv
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.stages.ingest import Photos
 from detection_assets.stages.reports import PAGE_FILE, SUMMARY_FILE, LeaderboardFacts, WriteLeaderboard
 from detection_assets.stages.unlabelled import (
     SUBMISSION_FILE,
@@ -42,6 +43,11 @@ def submission(model: ModelPipeline) -> tuple[Artifact[SubmissionFacts], Path]:
     evaluation = model.metrics()
     images = dataset.scan_unlabelled()
     labels = dataset.masks().facts
+    card = evaluation.model.card
+    if unknown := (card.classes - labels.class_ids.keys()) | (card.attributes - labels.attribute_ids.keys()):
+        raise UserError(
+            f"{model.key} predicts {min(unknown)!r}, which the labels no longer have. Materialise its model."
+        )
     stage = WriteSubmission(
         model=evaluation.model,
         score_thresholds=evaluation.artifact.facts.score_thresholds,
@@ -65,7 +71,13 @@ def suggestions(dataset: DatasetPipeline) -> Artifact[SuggestionFacts] | None:
     if not (champion := registry.champion()):
         dataset.cache.forget("suggestions")
         return None
-    return dataset.cache.build("suggestions", Suggest(registry.open(champion), dataset.scan_unlabelled()))
+    stage = Suggest(
+        bundle=registry.open(champion),
+        images=dataset.scan_unlabelled(),
+        labelled=Photos(dataset.masks()),
+        same_bytes_only=dataset.settings.duplicates == "identical",
+    )
+    return dataset.cache.build("suggestions", stage)
 
 
 def _sample_submission(dataset: DatasetPipeline, images: pd.DataFrame) -> HashedFile | None:

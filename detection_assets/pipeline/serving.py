@@ -13,8 +13,7 @@ from detection_assets.stages.evaluation import MetricFacts
 from detection_assets.stages.export import ExportFacts
 from detection_assets.state.class_ids import ClassIds
 from detection_assets.state.registry import Registry
-from detection_assets.store.atomic import subfolders
-from detection_assets.store.stage import Artifact, Facts
+from detection_assets.store.stage import Artifact
 
 
 class Served(NamedTuple):
@@ -54,10 +53,7 @@ def last_measured(pipeline: ModelPipeline) -> tuple[Artifact[MetricFacts], Train
     """A model's current metrics, and the version that they are of. A later one may not have been measured yet."""
     cache = pipeline.dataset.cache
     metrics = cache.current(f"{pipeline.name}/metrics", MetricFacts)
-    name = f"{pipeline.name}/model"
-    for folder in sorted(subfolders(cache.home(name)), key=lambda folder: -folder.stat().st_mtime_ns):
-        with suppress(DamagedError):
-            model = TrainedModel.of(cache.open(name, folder, Facts))
-            if model.version == metrics.facts.model:
-                return metrics, model
+    for model in map(TrainedModel.of, cache.intact_artifacts(f"{pipeline.name}/model")):
+        if model.version == metrics.facts.model:
+            return metrics, model
     raise DamagedError(f"The weights of {pipeline.key} are missing or damaged. Materialise '*{pipeline.key}/metrics'.")

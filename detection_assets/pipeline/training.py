@@ -26,7 +26,7 @@ from detection_assets.stages.training import (
 from detection_assets.state.registry import Registry
 from detection_assets.state.trainings import TrainingRecord, Trainings
 from detection_assets.store.fingerprints import fingerprint
-from detection_assets.store.stage import Facts, Placement, identity
+from detection_assets.store.stage import Placement, identity
 
 logger = logging.getLogger(__name__)
 
@@ -80,24 +80,23 @@ class Training:
         return self._made_current(model)
 
     def _existing(self, request: Request, record: TrainingRecord | None) -> TrainedModel | None:
-        """The current model or a release, if it is what `record` names, or else if it fits the request."""
+        """A model in the cache or a release, if it is what `record` names, or else if it fits the request."""
         trace = record.version if record else data_version(request.train, request.val)
-        for model in chain(self._current(recorded=record is not None), self._released(trace)):
+        for model in chain(self._cached(record), self._released(trace)):
             fits = _is_version(model, record.version) if record else self._fits(request, model)
             if fits and (not model.provenance.warm_started or self._may_inherit(model)):
                 return model
         return None
 
-    def _current(self, *, recorded: bool) -> Iterator[TrainedModel]:
+    def _cached(self, record: TrainingRecord | None) -> Iterator[TrainedModel]:
         """Without a record, the cache must not decide what the state would not. But format 1 kept no records."""
         name = f"{self.name}/model"
-        if self.dataset.cache.was_built(name):
+        for artifact in self.dataset.cache.intact_artifacts(name):
             with suppress(DamagedError):
-                model = TrainedModel.of(self.dataset.cache.current(name, Facts))
-                if is_format_1(model.folder):
-                    check_files(model.folder)
-                if recorded or is_format_1(model.folder):
-                    yield model
+                if is_format_1(artifact.folder):
+                    check_files(artifact.folder)
+                if record or is_format_1(artifact.folder):
+                    yield TrainedModel.of(artifact)
 
     def _released(self, trace: str) -> Iterator[TrainedModel]:
         """The networks of the intact releases whose provenance mentions `trace`. The others are not worth checking."""
@@ -172,6 +171,7 @@ class Training:
         passes: tuple[TtaPass, ...] = ("flip", "zoom")
         tta = [change for change in passes if change in learnt]
         if model.artifact and model.artifact.name == name and model.card.tta == tta:
+            self.dataset.cache.make_current(model.artifact)
             return model
         return TrainedModel.of(self.dataset.cache.build(name, ApplyTta(model, tta)))
 

@@ -1,13 +1,10 @@
 """Finding copies, dealing the splits, and the audit."""
 
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -16,7 +13,14 @@ from detection_assets.datasets.dataset import Dataset, LabelIds
 from detection_assets.datasets.duplicates import same_in_detail, signature, similar_pairs
 from detection_assets.datasets.masks import read_decoded
 from detection_assets.datasets.profile import suggested_image_size
-from detection_assets.datasets.splits import Assignment, Dealt, Likenesses, assign_splits, connected_components
+from detection_assets.datasets.splits import (
+    Assignment,
+    Dealt,
+    Likenesses,
+    assign_splits,
+    connected_components,
+    read_split_file,
+)
 from detection_assets.geometry.framing import Framing
 from detection_assets.settings.datasets import SplitSettings
 from detection_assets.stages.ingest import MaskFacts, Photos
@@ -77,6 +81,7 @@ class Remembered:
 
     settings: SplitSettings  # that this memory belongs to
     assignments: HashedFile | None  # a table of `ASSIGNMENTS`
+    group_keys: HashedFile | None  # a table of `GROUP_KEYS`
     links: HashedFile | None  # a table of `LINKS`
     class_order: list[str]
     attribute_order: list[str]
@@ -86,15 +91,15 @@ class Remembered:
 class AssignSplits(Stage[SplitFacts]):
     decoded: Decoded
     remembered: Remembered
-    pins: list[Assignment]
+    pins: HashedFile | None = None  # the `splits:` file
 
     def deal(self) -> Dealt:
         remembered = map(Assignment._make, _rows(self.remembered.assignments))
-        return assign_splits(self._dataset, self._likenesses, remembered, self.pins, self.remembered.settings)
+        pins = read_split_file(Path(self.pins.path)) if self.pins else []
+        return assign_splits(self._dataset, self._likenesses, remembered, pins, self.remembered.settings)
 
     def run(self, work: Workspace) -> SplitFacts:
-        images, new_problems, _ = self.deal()
-        aliases = _aliases(images, self._likenesses.picture_of)
+        images, aliases, new_problems, _, _ = self.deal()
         earlier_problems = pq.ParquetFile(self.decoded.masks.folder / "problems.parquet").read()
         problems = pa.concat_tables([earlier_problems, tables.from_rows(new_problems, tables.PROBLEMS)])
         tables.write_table(work.folder / "problems.parquet", problems)
@@ -131,6 +136,7 @@ class AssignSplits(Stage[SplitFacts]):
             same=self.decoded.pairs(same=True),
             near=self.decoded.pairs(same=False),
             picture_of=connected_components(_rows(self.remembered.links)),
+            group_key_of=dict(_rows(self.remembered.group_keys)),
         )
 
 
@@ -170,15 +176,3 @@ def _rows(file: HashedFile | None) -> list[Any]:
 
 def _in_order(ids: LabelIds, order: list[str]) -> LabelIds:
     return {name: ids[name] for name in order if name in ids}
-
-
-def _aliases(images: pd.DataFrame, picture_of: Mapping[str, str]) -> pd.DataFrame:
-    """For `Dataset.aliases`: the files that are set aside, and the other files of each image's picture."""
-    files_of = defaultdict(list)
-    for content_hash, picture in picture_of.items():
-        files_of[picture].append(content_hash)
-    rows = set(images.loc[images.split.isna(), ["content_hash", "group"]].itertuples(index=False, name=None))
-    for content_hash, group in zip(images.content_hash.tolist(), images.group.tolist(), strict=True):
-        if content_hash in picture_of:
-            rows.update((other, group) for other in files_of[picture_of[content_hash]] if other != content_hash)
-    return tables.from_rows(sorted(rows), tables.ALIASES).to_pandas()

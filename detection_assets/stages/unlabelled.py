@@ -1,6 +1,7 @@
 """Work on the `unlabelled` folder: a Kaggle submission, and which images to label next."""
 
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
+from detection_assets.datasets.duplicates import closest_matches, same_in_detail, signature
 from detection_assets.datasets.images import ImageFile, ImageHeader, image_files, inspect_image
 from detection_assets.errors import UserError
 from detection_assets.evaluation.thresholds import above
@@ -16,6 +18,8 @@ from detection_assets.inference.predictor import Predictor
 from detection_assets.release.bundle import Bundle
 from detection_assets.release.model import TrainedModel
 from detection_assets.settings.datasets import Competition
+from detection_assets.stages.ingest import Photos
+from detection_assets.stages.splitting import signature_memo
 from detection_assets.store import tables
 from detection_assets.store.files import HashedFile
 from detection_assets.store.fingerprints import fingerprint
@@ -86,10 +90,12 @@ class _Detection(NamedTuple):
 
 @dataclass(frozen=True)
 class Suggest(Stage[SuggestionFacts]):
-    """A bundle's detections, and the images ranked by how unsure of them it is."""
+    """A bundle's detections, and the pictures that are not labelled yet, ranked by how unsure of them it is."""
 
     bundle: Bundle
     images: pd.DataFrame  # `image_id`, `path` and `content_hash`
+    labelled: Photos
+    same_bytes_only: bool = False
 
     def run(self, work: Workspace) -> SuggestionFacts:
         images = _with_headers(self.images, work.memos)
@@ -106,7 +112,8 @@ class Suggest(Stage[SuggestionFacts]):
         thresholds = self.bundle.calibration.score_thresholds
         reported = detections[above(detections, thresholds)]
         tables.write_table(work.folder / "predictions.parquet", reported.assign(split="unlabelled"), tables.PREDICTIONS)
-        ranked = rank_by_uncertainty(readable, detections, thresholds)
+        is_labelled = readable.content_hash.isin(self._already_labelled(readable, work.memos))
+        ranked = rank_by_uncertainty(readable[~is_labelled], detections, thresholds)
         ranked["detections"] = ranked.image_id.map(reported.image_id.value_counts()).fillna(0).astype(int)
         tables.write_table(work.folder / "suggestions.parquet", ranked, tables.SUGGESTIONS)
         return SuggestionFacts(
@@ -115,6 +122,24 @@ class Suggest(Stage[SuggestionFacts]):
             detections=len(reported),
             unreadable=images.path[images.fault != ""].tolist(),
         )
+
+    def _already_labelled(self, images: pd.DataFrame, memos: Path) -> set[str]:
+        """The content hashes of the labelled photos, and of those `images` that hold one of their pictures."""
+        labelled = self.labelled.files()
+        if self.same_bytes_only:
+            return set(labelled)
+        files = dict(zip(images.content_hash, image_files(images), strict=True))
+        ours = {
+            name: held
+            for name, held in Memo(memos / "unlabelled_signatures", bytes).map(signature, files).items()
+            if held
+        }
+        theirs = {name: held for name, held in signature_memo(memos).map(signature, labelled).items() if held}
+        hashes = [*ours, *theirs]
+        matches = closest_matches(list(ours.values()), list(theirs.values()))
+        matches = [match._replace(second=len(ours) + match.second) for match in matches]
+        confirmed = same_in_detail([files.get(name) or labelled[name] for name in hashes], matches)
+        return {*labelled, *(hashes[match.first] for match in compress(matches, confirmed))}
 
     def _predict(self, files: list[ImageFile]) -> list[list[_Detection]]:
         images = pd.DataFrame(files).assign(image_id=[str(position) for position in range(len(files))])

@@ -1,6 +1,7 @@
 """Each class's place in a model's outputs, and the id that results give it. New classes are appended."""
 
 import itertools
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 from pydantic import BaseModel
@@ -10,7 +11,10 @@ from detection_assets.state.folder import State
 
 
 class ClassIds(BaseModel):
-    """Every name that the dataset has had, in the order in which it first appeared. No two share an id."""
+    """Every name that the dataset has had, in the order in which it first appeared.
+
+    Two names share an id only where one has replaced the other.
+    """
 
     FILE: ClassVar[str] = "class_ids.json"
 
@@ -18,24 +22,33 @@ class ClassIds(BaseModel):
     attributes: dict[str, int] = {}
 
     @classmethod
-    def updated(cls, state: State, classes: LabelIds, attributes: LabelIds) -> Self:
-        """The remembered ids, brought up to date with today's labels."""
+    def updated(
+        cls, state: State, classes: LabelIds, attributes: LabelIds, renames: Mapping[str, str] | None = None
+    ) -> Self:
+        """The remembered ids, brought up to date with today's labels and `rename_classes`."""
         with state.locked("memory"):
             earlier = state.read(cls.FILE, cls) or cls()
             ids = cls(
-                classes=_merged(earlier.classes, classes, first=1),
-                attributes=_merged(earlier.attributes, attributes, first=0),
+                classes=_merged(earlier.classes, classes, renames or {}, first=1),
+                attributes=_merged(earlier.attributes, attributes, {}, first=0),
             )
             state.write(cls.FILE, ids)
         return ids
 
 
-def _merged(remembered: dict[str, int], written: LabelIds, first: int) -> dict[str, int]:
-    """The labels' own ids count if they are all distinct whole numbers. Any other name keeps its id, if free."""
+def _merged(remembered: dict[str, int], written: LabelIds, renames: Mapping[str, str], first: int) -> dict[str, int]:
+    """The labels' own ids count if they are all distinct whole numbers. Otherwise a name keeps the id that it had."""
+    gone = {name: value for name, value in remembered.items() if name not in written}
     ids = {name: value for name, value in written.items() if isinstance(value, int)}
     if len(set(ids.values())) < len(written):
-        ids = {}
-    taken = set(ids.values())
-    ids |= {name: value for name, value in remembered.items() if name not in ids and value not in taken}
+        respelt = {renames.get(name, name).casefold(): value for name, value in gone.items()}
+        holders: dict[int, str] = {}
+        for name in {**remembered, **written}:  # of two that claim an id, the older keeps it
+            if name in written and (value := remembered.get(name, respelt.get(name.casefold()))) is not None:
+                holders.setdefault(value, name)
+        ids = {name: value for value, name in holders.items()}
+    # A new name under a gone one's id is its new name. A known name that moves there is another class.
+    moved_to = {value for name, value in ids.items() if remembered.get(name, value) != value}
+    ids |= {name: value for name, value in gone.items() if value not in moved_to}
     unused = itertools.count(max([first - 1, *ids.values(), *remembered.values()]) + 1)
     return {name: ids[name] if name in ids else next(unused) for name in {**remembered, **written}}

@@ -16,6 +16,8 @@ from detection_assets.store.root import Store
 
 logger = logging.getLogger(__name__)
 
+ACCEPTED_FILE = "accepted.json"  # the census of the last version that passed its audit
+
 Record = TypeVar("Record", bound=BaseModel)
 
 

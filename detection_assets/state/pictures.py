@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detection_assets.datasets.duplicates import closest_matches
+from detection_assets.datasets.splits import connected_components
 from detection_assets.state.folder import State
 from detection_assets.store import tables
 from detection_assets.store.files import HashedFile
@@ -13,42 +14,60 @@ from detection_assets.store.fingerprints import fingerprint
 
 @dataclass(frozen=True)
 class Pictures:
-    """A signature for each file's content, and links between the files that have held one picture. Both only grow."""
+    """A signature for each file's content, and links between the files that have held one picture. Both only grow.
+
+    Signatures are given and kept by content hash.
+    """
 
     state: State
 
-    @property
-    def _links(self) -> Path:
-        return self.state.folder / "same_pictures.parquet"
-
-    def links(self) -> HashedFile | None:
-        return HashedFile.of(self._links) if self._links.exists() else None
-
-    def signatures(self) -> dict[str, bytes]:
-        """By content hash."""
-        parts = sorted(self.state.folder.glob("signatures/[!.]*.parquet"))
-        return dict(row for part in parts for row in tables.read_state_rows(part))
+    def snapshot(self) -> HashedFile | None:
+        """Of the links."""
+        return HashedFile.of(self._links_file) if self._links_file.exists() else None
 
     def learn(self, present: Mapping[str, bytes], copies: Iterable[tuple[str, str]] = ()) -> None:
         """Take in today's signatures and copies. A new file is also linked to the one that it has replaced."""
         with self.state.locked("memory"):
-            known = self.signatures()
-            new = {name: signature for name, signature in present.items() if signature and name not in known}
-            gone = {name: signature for name, signature in known.items() if name not in present}
-            links = set(tables.read_state_rows(self._links)) if self._links.exists() else set()
-            new_links = {*copies, *replacements(new, gone).items()} - links
-            if new_links:  # first, so that a kill leaves the files new, to be linked again
-                tables.write_table(self._links, tables.from_rows(sorted(links | new_links), tables.LINKS))
-            if new:
+            known = self._signatures()
+            links = self._links()
+            if new_links := {*copies, *_replacements(present, known, links).items()} - set(links):
+                # First, so that a kill leaves the files new, to be linked again.
+                tables.write_table(self._links_file, tables.from_rows(sorted([*links, *new_links]), tables.LINKS))
+            if new := _new(present, known):
                 part = self.state.folder / "signatures" / f"{fingerprint(list(new))}.parquet"
                 tables.write_table(part, tables.from_rows(new.items(), tables.SIGNATURES))
 
+    def replacements(self, present: Mapping[str, bytes]) -> dict[str, str]:
+        """For each new file that holds the picture of one that has gone: that one."""
+        return _replacements(present, self._signatures(), self._links())
 
-def replacements(new: Mapping[str, bytes], old: Mapping[str, bytes]) -> dict[str, str]:
-    """For each of the `new` signatures whose picture is among the `old`: that one's content hash."""
-    if not (new and old):
+    @property
+    def _links_file(self) -> Path:
+        return self.state.folder / "same_pictures.parquet"
+
+    def _links(self) -> list[tuple[str, str]]:
+        return tables.read_state_rows(self._links_file) if self._links_file.exists() else []
+
+    def _signatures(self) -> dict[str, bytes]:
+        parts = sorted(self.state.folder.glob("signatures/[!.]*.parquet"))
+        return dict(row for part in parts for row in tables.read_state_rows(part))
+
+
+def _new(present: Mapping[str, bytes], known: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: signature for name, signature in present.items() if signature and name not in known}
+
+
+def _replacements(
+    present: Mapping[str, bytes], known: Mapping[str, bytes], links: list[tuple[str, str]]
+) -> dict[str, str]:
+    new = _new(present, known)
+    if not new or known.keys() <= present.keys():
         return {}
+    # The files that are still there compete too: to a fixed camera, every frame is much like one that has gone.
     new_hashes = list(new)
-    old_hashes = sorted(old)
-    matches = closest_matches(list(new.values()), [old[content_hash] for content_hash in old_hashes])
-    return {new_hashes[new_row]: old_hashes[old_row] for new_row, old_row in matches.items()}
+    known_hashes = sorted(known)
+    picture_of = connected_components(links)
+    pictures = [picture_of.get(name, name) for name in known_hashes]
+    matches = closest_matches(list(new.values()), [known[name] for name in known_hashes], pictures)
+    pairs = ((new_hashes[match.first], known_hashes[match.second]) for match in matches)
+    return {new_hash: known_hash for new_hash, known_hash in pairs if known_hash not in present}

@@ -61,6 +61,11 @@ class Registry:
         self._file = state.folder / "releases.parquet"
 
     def releases(self) -> list[Release]:
+        if not self._file.exists() and self.link.exists():
+            raise DamagedError(
+                f"{self._file} is missing, though {self.link} is in service. "
+                "Restore it from a backup, or delete that link to go on without a champion."
+            )
         rows = tables.read_state_table(self._file).to_pylist() if self._file.exists() else []
         for row in rows:
             if row["decision"] == "promoted":
@@ -81,9 +86,11 @@ class Registry:
                 standing[-1].seen_off += 1
         return standing
 
+    def lineage(self) -> list[Release]:
+        return [reign.release for reign in self.reigns()]
+
     def champion(self) -> Release | None:
-        reigns = self.reigns()
-        return reigns[-1].release if reigns else None
+        return next(reversed(self.lineage()), None)
 
     def folder(self, release: Release) -> Path:
         assert release.bundle
@@ -107,11 +114,11 @@ class Registry:
 
     @contextmanager
     def deciding(self) -> Iterator[None]:
-        """Hold the registry while decisions are made, then point the link at the champion."""
+        """Hold the registry while decisions are made."""
         with self.state.locked("releases"):
             discard_drafts(self.bundles)
+            self.relink()
             yield
-            self._relink()
 
     def keep(self, release: Release, bundle: Bundle, calibration: Calibration) -> None:
         """Copy a bundle to where nothing is pruned, before its release is recorded."""
@@ -123,11 +130,12 @@ class Registry:
     def record(self, decisions: list[Release]) -> None:
         if decisions:
             tables.write_table(self._file, tables.from_rows(self.releases() + decisions, tables.RELEASES))
+            self.relink()
 
     def rollback(self) -> Release | None:
         """Put the previous champion back in service, and return it. A damaged champion goes even if there is none."""
         with self.deciding():
-            lineage = [reign.release for reign in self.reigns()]
+            lineage = self.lineage()
             if len(lineage) > 1:
                 previous = lineage[-2]
                 self.open(previous)
@@ -159,7 +167,8 @@ class Registry:
                     return copy
         return None
 
-    def _relink(self) -> None:
+    def relink(self) -> None:
+        """Point the link at the champion, whatever stands in its place."""
         champion = self.champion()
         if not champion:
             withdraw(self.link)
@@ -172,7 +181,7 @@ class Registry:
         discard(draft)
         draft.symlink_to(target, target_is_directory=True)
         if self.link.is_dir() and not self.link.is_symlink():  # `zip -r` and `cp -L` copy what a link points at
-            self.open(champion)  # that copy may be the only intact one
+            self.is_intact(champion)  # which mends it from that copy, if that is the only intact one
             withdraw(self.link)
         draft.replace(self.link)
 

@@ -1,6 +1,6 @@
 """The split that each image has been given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,8 +25,22 @@ class SplitMemory:
         name = self.settings.model_dump(mode="json", include={"group_by", "split_seed", "duplicates"})
         return self.state.folder / f"splits-{fingerprint(name)}.parquet"
 
+    @property
+    def _keys_path(self) -> Path:
+        return self.state.folder / f"groups-{fingerprint(self.settings.group_by)}.parquet"
+
     def snapshot(self) -> HashedFile | None:
         return HashedFile.of(self._path) if self._path.exists() else None
+
+    def group_keys(self) -> HashedFile | None:
+        return HashedFile.of(self._keys_path) if self._keys_path.exists() else None
+
+    def remember_group_keys(self, keys: Mapping[str, str]) -> None:
+        """By content hash. They outlive their files, so that a group's later images know its split."""
+        with self.state.locked("memory"):
+            known = dict(tables.read_state_rows(self._keys_path)) if self._keys_path.exists() else {}
+            if not keys.items() <= known.items():
+                tables.write_table(self._keys_path, tables.from_rows({**known, **keys}.items(), tables.GROUP_KEYS))
 
     def remember(self, assignments: Iterable[Assignment]) -> None:
         """Append those that are new or have changed. Of two rows for one file, the later counts."""
@@ -35,6 +49,10 @@ class SplitMemory:
             splits = {row.content_hash: row.split for row in rows}
             if news := [row for row in assignments if splits.get(row.content_hash) != row.split]:
                 tables.write_table(self._path, tables.from_rows(rows + news, tables.ASSIGNMENTS))
+
+
+def has_memory(state: State) -> bool:
+    return any(state.folder.glob("splits-*.parquet"))
 
 
 def remembered_hashes(state: State) -> set[str]:

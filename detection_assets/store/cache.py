@@ -1,6 +1,7 @@
 """One dataset's artifacts: each is checked when it is read, and made again if it is damaged."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from detection_assets.store.atomic import (
 from detection_assets.store.files import HashedFile, unchanged
 from detection_assets.store.root import Store
 from detection_assets.store.seals import Manifest, read_manifest, seal, verify
-from detection_assets.store.stage import FACTS_FILE, Artifact, FactsT, Placement, Stage, Workspace, parts_of
+from detection_assets.store.stage import FACTS_FILE, Artifact, Facts, FactsT, Placement, Stage, Workspace, parts_of
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +55,19 @@ class Cache:
             with FileLock(home / ".lock"):
                 artifact = None if force else self._intact(name, folder, stage.facts_type())
                 artifact = artifact or self._run(name, folder, stage, placement or Placement())
-                if self._pointer(name) != folder:
-                    write_text(home / POINTER, folder.name)
+                self.make_current(artifact)
         return artifact
+
+    def make_current(self, artifact: Artifact) -> None:
+        if self._pointer(artifact.name) != artifact.folder:
+            write_text(self.home(artifact.name) / POINTER, artifact.key)
+
+    def intact_artifacts(self, name: str) -> Iterator[Artifact[Facts]]:
+        """All of an asset's that are kept, the current one first."""
+        current = self._pointer(name)
+        for folder in sorted(subfolders(self.home(name)), key=lambda folder: folder != current):
+            with suppress(DamagedError):
+                yield self._open(name, folder, Facts)
 
     def holds(self, name: str, stage: Stage[FactsT]) -> bool:
         return (self.home(name) / stage.key).is_dir()
@@ -72,9 +83,9 @@ class Cache:
             raise UserError(
                 f"{asset} has not been materialised in {self.store.root}. Select it with its parents: '*{asset}'."
             )
-        return self.open(name, self._pointer(name), facts_type)
+        return self._open(name, self._pointer(name), facts_type)
 
-    def open(self, name: str, folder: Path, facts_type: type[FactsT]) -> Artifact[FactsT]:
+    def _open(self, name: str, folder: Path, facts_type: type[FactsT]) -> Artifact[FactsT]:
         """One of an asset's artifacts, for reading. A store of format 1 has no manifests until it is written to."""
         try:
             manifest = Manifest(files={}) if self.store.format() == 1 else verify(folder)

@@ -38,6 +38,7 @@ PROBLEMS = pa.schema({**_ORIGIN, "kind": _TEXT, "action": _TEXT, "message": _TEX
 ASSIGNMENTS = pa.schema({"image_id": _TEXT, "content_hash": _TEXT, "split": _TEXT})
 SIMILAR_PAIRS = pa.schema({"first": _TEXT, "second": _TEXT, "same": _FLAG})  # of content hashes
 LINKS = pa.schema({"content_hash": _TEXT, "same_as": _TEXT})
+GROUP_KEYS = pa.schema({"content_hash": _TEXT, "key": _TEXT})
 SIGNATURES = pa.schema({"content_hash": _TEXT, "signature": pa.binary()})
 ALIASES = pa.schema({"content_hash": _TEXT, "group": _WHOLE})
 EPOCHS = pa.schema({"epoch": _WHOLE, "seconds": _REAL, "images_per_second": _REAL, "loss": _REAL, "val_ap": _REAL})

@@ -1,5 +1,6 @@
 """Damage to the cache is mended by the next run. Damage to the state is named."""
 
+import re
 import shutil
 
 import pytest
@@ -101,3 +102,9 @@ def test_a_damaged_copy_of_a_bundle_is_named(tmp_path, trained, name):
     HARMS["cut"](tmp_path / "copy" / name)
     with pytest.raises(DamagedError, match=f"{name} cannot be loaded"):
         Predictor(tmp_path / "copy", engine="onnx" if name == "model.onnx" else "torch")
+
+
+@pytest.mark.parametrize("pattern", ["splits-*", "releases.parquet"])
+def test_missing_state_is_not_taken_for_a_fresh_start(world, pattern):
+    next((world.store / "state/d").glob(pattern)).unlink()
+    assert re.search("is missing.*Restore it from a backup", run_job(world.pipeline()))

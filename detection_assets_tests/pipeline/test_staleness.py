@@ -12,10 +12,14 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 
-from detection_assets.errors import TransientError
+from detection_assets.errors import TransientError, UserError
 from detection_assets.formats import demo
+from detection_assets.pipeline import outputs
+from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.stages.reports import WriteReport
 from detection_assets.state.registry import Registry
+from detection_assets.store.stage import Facts
 from detection_assets_tests.sequences import world as actions
 from detection_assets_tests.sequences.episodes import run
 from detection_assets_tests.support import (
@@ -177,3 +181,27 @@ def test_a_model_without_masks_leaves_no_older_submission(world):
     world.entry["models"]["a"]["masks"] = False
     run(world)
     assert not (world.store / "submissions/d/a.csv").exists()
+
+
+def test_a_submission_of_a_class_that_has_gone_asks_for_the_model(world):
+    world.entry["rename_classes"] = {"red": "crimson"}
+    world.save()
+    with pytest.raises(UserError, match="predicts 'red', which the labels no longer have"):
+        outputs.submission(ModelPipeline(world.pipeline(), "a"))
+
+
+def test_a_report_that_is_being_written_during_a_promotion_names_the_champion(world):
+    shutil.rmtree(world.store)
+    world.entry["models"]["b"] = {"image_size": 64, "seed": 1}
+    world.save()
+    a, b = (ModelPipeline(world.pipeline(), name) for name in "ab")
+    a.model(), b.model(), a.export()
+    write_report = WriteReport.run
+
+    def overtaken(stage, work) -> Facts:
+        if stage.title == "d / b" and not stage.rival:
+            promote_best(b.dataset)
+        return write_report(stage, work)
+
+    with mock.patch.object(WriteReport, "run", overtaken):
+        assert "the champion (a " in b.report()[1].read_text()

@@ -35,6 +35,12 @@ PLANNED = [
     ["search_on_val", "edit_a_val_label", "search_with_folds", "move_to_another_machine", "edit_a_val_label"],
     ["set a.checkpoint", "replace_the_start_weights", "set a.grid_size", "set a.weights", "replace_the_start_weights"],
     ["set a.tile_overlap", "set a.tile_overlap", "set a.weights", "replace_the_start_weights"],
+    [
+        "offer_a_labelled_picture_as_unlabelled",
+        "set duplicates",
+        "label_an_unlabelled_photo",
+        "zip_and_unzip_the_project",
+    ],
 ]
 
 _TABLES = ["images", "instances", "problems", "epochs", "predictions", "metrics", "metric_history", "releases"]

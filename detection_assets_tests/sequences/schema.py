@@ -16,6 +16,7 @@ EXAMPLES = {
     "images": [None, "data/images"],
     "unlabelled": [None, "new"],
     "splits": [None],  # `pin_or_unpin_photos` sets it
+    "renamed_from": [None, "never_there"],
     "rename_classes": [{}, {"red": "crimson"}, {"blue": "green"}],
     "group_by": [None, r"^([a-z]+\d*)_"],
     "gate": [{}, {"floors": [{"min": 0.01}]}, {"floors": [{"min": 1, "split": "test"}]}],

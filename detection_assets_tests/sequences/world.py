@@ -76,6 +76,7 @@ class World:
     label_format: str = "coco"
     class_ids: dict = field(default_factory=lambda: {"red": 1, "green": 2, "blue": 3})
     photos: list = field(default_factory=list)
+    unlabelled: list = field(default_factory=list)
     removed: list = field(default_factory=list)
     picture_of: dict = field(default_factory=dict)  # by content hash
     backups: list = field(default_factory=list)
@@ -296,7 +297,20 @@ def pin_or_unpin_photos(world):
 @action
 def add_unlabelled_photo(world):
     photo = world.new_photo(COLOURS[:2])
+    world.unlabelled.append(photo)
     write(world.root / "new" / f"{photo.name}.png", photo.encoded())
+
+
+@action
+def offer_a_labelled_picture_as_unlabelled(world):
+    photo = world.chance.choice(world.photos)
+    write(world.root / "new" / f"again_{photo.name}.jpg", replace(photo, suffix="jpg", quality=84).encoded())
+
+
+@action
+def label_an_unlabelled_photo(world):
+    world.photos += world.unlabelled
+    world.unlabelled = []
 
 
 @action
@@ -350,7 +364,7 @@ def roll_back(world):
 
 @action
 def rename_the_dataset(world):
-    world.name = world.chance.choice([name for name in ("d", "e", "f") if name != world.name])
+    world.name = f"d{next(world.numbers)}"
 
 
 @action
@@ -377,7 +391,11 @@ def move_the_project(world):
 @action
 def zip_and_unzip_the_project(world):
     """As `zip -r` does, this turns links into what they point at."""
-    unzipped = shutil.copytree(world.root, world.home / f"project{next(world.numbers)}", ignore_dangling_symlinks=True)
+    for link in world.store.glob("champions/*"):
+        if not link.exists():  # which `zip` leaves out
+            link.unlink()
+    unzipped = shutil.copytree(world.root, world.home / f"project{next(world.numbers)}")
+    assert not any(path.is_symlink() for path in unzipped.rglob("*"))
     shutil.rmtree(world.root)
     world.root = unzipped
 
@@ -400,5 +418,6 @@ def restore_the_backup_alone(world):
 def restore_an_earlier_backup_beside_the_cache(world):
     for area in BACKUP:
         shutil.rmtree(world.store / area, ignore_errors=True)
+    shutil.rmtree(world.store / "champions", ignore_errors=True)
     back_up(world.chance.choice(world.backups), world.store)
     world.went_back = True

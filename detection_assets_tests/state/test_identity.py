@@ -1,6 +1,9 @@
 """Pictures, classes and datasets keep their identity, whatever they are called."""
 
+import copy
 import json
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -8,17 +11,19 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from detection_assets.datasets.duplicates import closest_matches, same_in_detail, signature, similar_pairs
+from detection_assets.pipeline import outputs
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.serving import served
 from detection_assets.project import load_project
+from detection_assets.release.judge import Judgement
 from detection_assets.state.class_ids import ClassIds
 from detection_assets.state.folder import State
 from detection_assets.state.registry import Registry
 from detection_assets.store.root import Store
 from detection_assets_tests.sequences import world as actions
-from detection_assets_tests.sequences.episodes import run, run_job
-from detection_assets_tests.support import run_data, voc_image, voc_object, write, write_project
+from detection_assets_tests.sequences.episodes import answers, run
+from detection_assets_tests.support import picture, run_data, voc_image, voc_object, write, write_project
 
 
 def splits_by_picture(world, dataset=None):
@@ -63,12 +68,12 @@ def test_a_model_is_not_judged_on_its_own_pictures_in_disguise(world):
 def test_real_photos_are_known_again_at_half_size_and_turned(real_data, tmp_path, folder):
     paths = sorted((real_data / folder).iterdir())[:100]
     copies = [tmp_path / f"{number}.jpg" for number in range(100)]
-    for number, (path, copy) in enumerate(zip(paths, copies, strict=True)):
+    for number, (path, target) in enumerate(zip(paths, copies, strict=True)):
         image = Image.open(path).convert("RGB").transpose(Image.Transpose(number % 7))
-        image.resize((image.width // 2, image.height // 2), Image.Resampling.LANCZOS).save(copy, quality=85)
+        image.resize((image.width // 2, image.height // 2), Image.Resampling.LANCZOS).save(target, quality=85)
     originals, disguised = (list(map(signature, files)) for files in (paths, copies))
-    assert closest_matches(disguised, originals) == {number: number for number in range(100)}
-    assert closest_matches(disguised[:50], originals[50:]) == {}
+    assert [match[:2] for match in closest_matches(disguised, originals)] == [(number, number) for number in range(100)]
+    assert closest_matches(disguised[:50], originals[50:]) == []
     same, _ = similar_pairs(originals + disguised)
     assert [match[:2] for match in same] == [(number, number + 100) for number in range(100)]
     assert all(same_in_detail(paths + copies, same))
@@ -83,7 +88,7 @@ def test_a_fixed_cameras_frames_are_each_known_again(tmp_path):
             yield signature(tmp_path / f"frame.{suffix}")
 
     voc_image(tmp_path, "ground", size=(1280, 720), seed=0)
-    assert closest_matches(list(frames("jpg")), list(frames("bmp"))) == {number: number for number in range(12)}
+    assert closest_matches(list(frames("jpg")), list(frames("bmp"))) == [(number, number, 0) for number in range(12)]
 
 
 def test_a_flipped_copy_in_train_is_set_aside(tmp_path):
@@ -140,10 +145,11 @@ def test_class_ids_stay_distinct_and_in_order(tmp_path_factory, versions):
     earlier = {}
     for written in versions:
         ids = ClassIds.updated(state, written, {}).classes
-        assert len(set(ids.values())) == len(ids)
+        assert len({ids[name] for name in written}) == len(written)
         assert list(ids)[: len(earlier)] == list(earlier)
         if None in written.values() or len(set(written.values())) < len(written):
-            assert earlier.items() <= ids.items()
+            shared = len(set(earlier.values())) < len(earlier)  # by a class and its new name
+            assert shared or earlier.items() <= ids.items()
         else:
             assert written.items() <= ids.items()
         earlier = ids
@@ -163,7 +169,7 @@ def test_a_renamed_dataset_keeps_its_splits_history_and_champion(world, in_disgu
     assert splits_by_picture(world) == splits
     assert Registry(after.state).releases()[: len(releases)] == releases
     assert history <= {path.name for path in world.store.glob("history/parts/a/*")}
-    assert (world.store / "champions/d").resolve() == (world.store / "champions/parts").resolve(strict=True)
+    assert (world.store / "champions/parts").resolve() == served(after).folder
     assert len(world.machine.trainings) == (3 if in_disguise else 2)
 
 
@@ -175,26 +181,93 @@ def test_a_renamed_dataset_serves_before_its_first_run(world):
 
 
 def test_a_dataset_that_was_only_commented_out_loses_nothing(world):
-    actions.add_photos(world)
-    champion = Registry(run(world).state).champion()
-    splits = splits_by_picture(world)
-    world.name = "second"
-    run(world)
-    both = {"output": "store", "datasets": {"d": world.entry, "second": world.entry}}
-    project = load_project(write(world.root / "detection.yaml", json.dumps(both)))
-    for name in project.datasets:
-        dataset = DatasetPipeline.open(name, project)
-        assert run_job(dataset) is None
-        assert splits_by_picture(world, dataset) == splits
-        assert (world.store / "champions" / name).resolve() == world.store / "releases" / name / champion.bundle
+    before = answers(world.pipeline())
+    entry = copy.deepcopy(world.entry)
+    world.name = "experiment"
+    world.entry["models"]["a"]["seed"] = 1
+    with mock.patch("detection_assets.pipeline.champion.judge", return_value=Judgement(True, 1, "better")):
+        assert len(Registry(run(world).state).lineage()) == 2
+    world.name = "d"
+    world.entry = entry
+    after = answers(run(world))
+    assert [name for name in before if before[name] != after[name]] == ["metric_history"]  # which has both datasets'
 
 
-def test_another_project_in_the_same_store_takes_nothing(world):
-    other = write(world.root / "other.yaml", json.dumps({"output": "store", "datasets": {"other": world.entry}}))
-    dataset = DatasetPipeline.open("other", load_project(other))
-    run_data(dataset)
-    assert Registry(dataset.state).champion() is None
-    assert served(world.pipeline()).model == "a"
+@pytest.mark.parametrize("renamed_from", [None, "d"])
+def test_a_second_dataset_of_the_same_photos_takes_over_only_when_told_to(world, renamed_from):
+    datasets = {"d": world.entry, "second": world.entry | {"renamed_from": renamed_from}}
+    project = load_project(write(world.root / "detection.yaml", json.dumps({"output": "store", "datasets": datasets})))
+    run_data(second := DatasetPipeline.open("second", project))
+    champion = Registry(DatasetPipeline.open("d", project).state).champion()
+    assert Registry(second.state).champion() == (champion if renamed_from else None)
+
+
+def test_a_groups_later_images_get_its_split_and_count_as_seen(world):
+    world.entry["group_by"] = r"(clip\d+)_"
+
+    def splits_by_clip():
+        images = run(world).dataset().images
+        return dict(zip(images.path.str.extract(r"(clip\d+)_")[0], images.split, strict=True))
+
+    before = splits_by_clip()
+    trained_on = ModelPipeline(world.pipeline(), "a").current_model().trained_on()
+    world.photos = [
+        replace(world.new_photo(["red", "green"]), name=f"{photo.name}_next") for photo in world.photos[::-1]
+    ]
+    world.misdeclared = world.photos[-1]
+    assert splits_by_clip() == before
+    assert world.pipeline().dataset().unseen(trained_on).split("train").images.empty
+
+
+def test_one_deleted_frame_does_not_become_every_later_one(tmp_path):
+    def splits_after(numbers):
+        for number in numbers:
+            voc_image(tmp_path / "data", f"f{number}", size=(320, 240), seed=0)
+            frame = Image.open(path := tmp_path / f"data/JPEGImages/f{number}.png")
+            x, y = 20 + 28 * (number % 10), 10 + 22 * (number // 10)
+            frame.paste(255 if frame.convert("L").getpixel((x, y)) < 128 else 0, (x, y, x + 7, y + 7))
+            frame.save(path, compress_level=1)
+        return run_data(write_project(tmp_path, path="data"))["splits"]
+
+    splits_after(range(21))
+    for path in tmp_path.glob("data/*/f20.*"):
+        path.unlink()
+    splits = splits_after(range(21, 101))
+    assert (splits.facts.train, splits.facts.val, splits.facts.test) == (70, 15, 15)
+    assert splits.table("aliases").empty
+
+
+def test_frames_that_differ_only_in_colour_are_not_one_picture(tmp_path):
+    for name, colour in {"grey": (76, 76, 76), "red": (255, 0, 0)}.items():  # equally bright
+        frame = Image.open(picture(tmp_path / "ground.png", (640, 480)))
+        frame.paste(colour, (100, 100, 116, 116))
+        frame.save(tmp_path / f"{name}.png")
+    files = [tmp_path / "grey.png", tmp_path / "red.png"]
+    same, _ = similar_pairs(list(map(signature, files)))
+    assert same_in_detail(files, same) == [False]
+
+
+def test_a_labelled_picture_is_not_suggested_for_labelling(world):
+    actions.offer_a_labelled_picture_as_unlabelled(world)
+    suggested = outputs.suggestions(run(world))
+    assert suggested.table("predictions").image_id.nunique() == 2
+    assert suggested.table("suggestions").image_id.tolist() == [world.unlabelled[0].name]
+
+
+@pytest.mark.parametrize(
+    ("written", "renames", "expected"),
+    [
+        ({"crimson": 1, "green": 2}, {}, {"red": 1, "green": 2, "crimson": 1}),
+        ({"green": 1}, {}, {"red": 3, "green": 1}),
+        ({"Red": None, "green": None}, {}, {"red": 1, "green": 2, "Red": 1}),
+        ({"crimson": None, "green": None}, {"red": "crimson"}, {"red": 1, "green": 2, "crimson": 1}),
+        ({"blue": None, "green": None}, {}, {"red": 1, "green": 2, "blue": 3}),
+    ],
+)
+def test_a_renamed_class_keeps_its_id_and_no_other_class_gets_it(tmp_path, written, renames, expected):
+    state = State(Store(tmp_path / "store"), "d")
+    ClassIds.updated(state, {"red": 1, "green": 2}, {})
+    assert [ClassIds.updated(state, written, {}, renames).classes for _ in range(2)] == [expected] * 2
 
 
 @pytest.mark.parametrize("what_differs", ["pictures", "classes"])
@@ -203,7 +276,7 @@ def test_another_dataset_takes_nothing(world, what_differs):
     if what_differs == "pictures":
         world.photos = [world.new_photo(["red", "green"]) for _ in range(20)]
     else:
-        world.entry["rename_classes"] = {"red": "scratch", "green": "dent"}
+        world.entry["rename_classes"] = {"red": "green"}
     world.save()
     run_data(dataset := world.pipeline())
     assert Registry(dataset.state).champion() is None

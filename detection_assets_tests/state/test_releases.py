@@ -15,7 +15,7 @@ from detection_assets.state.registry import Registry
 from detection_assets_tests.sequences import stand_ins
 from detection_assets_tests.sequences import world as actions
 from detection_assets_tests.sequences.episodes import run, run_job
-from detection_assets_tests.support import write
+from detection_assets_tests.support import Killed, write
 
 
 @pytest.fixture
@@ -180,3 +180,17 @@ def test_the_baseline_of_a_warm_start_passes_in_the_store_and_on_an_empty_runner
     assert verdicts() == [True, True]
     shutil.rmtree(world.store)
     assert verdicts() == [True, True]
+
+
+def test_the_baseline_of_a_gpus_preset_also_has_that_of_a_runner_without_one(world):
+    shutil.rmtree(world.store)
+    world.machine.gpu = True
+    world.entry["gate"] = {"baseline": "baseline.json"}
+    assert measure_baselines(run(world))["d/a"].with_history
+    assert [job.settings.size for job in world.machine.trainings[1:]] == ["medium", "small"]
+
+
+def test_a_promotion_is_in_service_even_if_the_step_then_fails(world, judge):
+    with mock.patch("detection_assets.pipeline.champion._update_champion", side_effect=Killed), pytest.raises(Killed):
+        challenge(world, 1)
+    assert Registry(world.pipeline().state).lineage()[1].version == in_service(world)
