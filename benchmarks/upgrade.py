@@ -30,7 +30,6 @@ VIEWS = [
     "images",
     "instances",
     "problems",
-    "epochs",
     "predictions",
     "metrics",
     "metric_history",
@@ -48,10 +47,10 @@ def cli(*arguments):
 def answers():
     tables = {view: cli("sql", f"FROM {view}", "--json") for view in VIEWS}
     tables["the champion's detections"] = cli("predict", "d", "new/train", "--json")
+    # That release did not record a search's space, so the search runs again.
+    tables["epochs"] = cli("sql", "FROM epochs WHERE model != 'tuned'", "--json")
     for name in MODELS:
-        tables[f"{name}'s detections"] = cli(
-            "predict", "d", "new/train", "--model", name, "--min-score", "0.01", "--json"
-        )
+        tables[f"{name}'s detections"] = cli("predict", "d", "new/train", "--model", name, "--min-score", "0", "--json")
     return {name: pd.DataFrame(json.loads(text)) for name, text in tables.items()}
 
 
@@ -84,8 +83,8 @@ if __name__ == "__main__":
         del os.environ["PYTHONPATH"]
         print("Before any run:")
         expect(old, answers(), old)
-        _, _, log = measured(*materialise("*"))
-        print(f"After a run, which passed the old baseline and trained {log.count('Epoch 1:')} models:")
+        measured(*materialise("*"))
+        print("After a run, which passed the old baseline:")
         new = answers()
         expect(old, new, ["images", "instances", "epochs", *(name for name in old if name.endswith("detections"))])
         for name in ("releases", "metric_history"):

@@ -33,6 +33,7 @@ class Match(NamedTuple):
 
 
 class _Candidate(NamedTuple):
+    squared_error: float
     difference: float
     match: Match
     alike: bool
@@ -43,7 +44,9 @@ class _Likeness(NamedTuple):
 
     orientation: np.ndarray
     worst_difference: np.ndarray  # in grey levels
+    squared_error: np.ndarray
     correlation: np.ndarray
+    same_colours: np.ndarray
     same: np.ndarray
 
 
@@ -111,15 +114,18 @@ def closest_matches(new: Sequence[bytes], old: Sequence[bytes], pictures: Sequen
     pictures = pictures or range(len(old))
     candidates = defaultdict(list)
     for pairs, likeness in _compared(new, old, _outline_neighbours(new, old, count=32)):
-        alike = likeness.same | (likeness.correlation > 0.98)
+        # In a nearly blank picture, such as a calm sea, rounding alone spoils the correlation.
+        faintly_alike = likeness.same_colours & (likeness.worst_difference <= _ENCODING_NOISE)
+        alike = likeness.same | faintly_alike | (likeness.correlation > 0.98)
         matches = map(Match._make, np.column_stack([pairs, likeness.orientation]).tolist())
-        for candidate in map(_Candidate, likeness.worst_difference.tolist(), matches, alike.tolist()):
+        errors = likeness.squared_error.tolist()
+        for candidate in map(_Candidate, errors, likeness.worst_difference.tolist(), matches, alike.tolist()):
             candidates[candidate.match.first].append(candidate)
     clear = []
     for ranked in map(sorted, candidates.values()):
         best = ranked[0]
         rivals = (other.difference for other in ranked if pictures[other.match.second] != pictures[best.match.second])
-        if best.alike and best.difference <= max(_ENCODING_NOISE, next(rivals, np.inf) / 2):
+        if best.alike and best.difference <= max(_ENCODING_NOISE, min(rivals, default=np.inf) / 2):
             clear.append(best)
     by_picture: dict[Hashable, Match] = {}
     for candidate in sorted(clear):
@@ -152,9 +158,10 @@ def _compared(
         correlation = correlations.max(axis=0) / _SIDE**2
         difference = np.abs(first_grey - second_grey)
         worst = difference.max(axis=(1, 2))
-        same = (worst <= 10) & (difference.mean(axis=(1, 2)) <= 2) & (correlation > 0.99)
-        same &= np.abs(first_colour - second_colour).max(axis=(1, 2, 3)) <= 8
-        yield batch, _Likeness(orientation, worst, correlation, same)
+        squared_error = (first_grey - second_grey).var(axis=(1, 2))  # JPEG can shift a plain area as a whole
+        same_colours = np.abs(first_colour - second_colour).max(axis=(1, 2, 3)) <= 8
+        same = same_colours & (worst <= 10) & (difference.mean(axis=(1, 2)) <= 2) & (correlation > 0.99)
+        yield batch, _Likeness(orientation, worst, squared_error, correlation, same_colours, same)
 
 
 def _hash_neighbours(signatures: Sequence[bytes]) -> np.ndarray:
@@ -186,24 +193,27 @@ def _outline_neighbours(queries: Sequence[bytes], among: Sequence[bytes], count:
 
 
 def _outlines(signatures: Sequence[bytes]) -> np.ndarray:
-    """A short vector for each picture that no flip or turn changes, of length at most 1.
+    """A short vector for each picture that no flip or turn changes: its coarsest shapes, and its mean colour.
 
     A flip changes only the signs of frequencies, and a turn swaps those across with those down.
     """
     strengths = np.abs(_low_frequencies(signatures, 6))
     swapped = strengths.transpose(0, 2, 1)
     outlines = np.where(np.tri(6, dtype=bool), np.maximum(strengths, swapped), np.minimum(strengths, swapped))
-    return outlines.reshape(-1, 6 * 6)
+    # Nearly blank pictures have little else to tell them apart.
+    colours = np.frombuffer(b"".join(signature[_SIDE**2 :] for signature in signatures), np.uint8)
+    mean_colours = colours.reshape(-1, _COLOUR_SIDE**2, 3).mean(axis=1) / 128
+    return np.hstack([outlines.reshape(-1, 6 * 6), mean_colours])
 
 
 def _low_frequencies(signatures: Sequence[bytes], count: int) -> np.ndarray:
-    """(signatures, count, count): the cosine transform of each standardised picture, whose whole has length 1."""
+    """(signatures, count, count): the start of each standardised picture's cosine transform, of length 1 at most."""
     cosines = np.cos(np.pi * np.outer(np.arange(count), np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
     cosines /= np.linalg.norm(cosines, axis=1, keepdims=True)
     frequencies = np.zeros((len(signatures), count, count), np.float32)
     for start in range(0, len(signatures), _BATCH):
         grey, _ = _unpacked(signatures[start : start + _BATCH])
-        frequencies[start : start + _BATCH] = cosines @ _standardised(grey) @ cosines.T / _SIDE
+        frequencies[start : start + _BATCH] = cosines @ _standardised(grey, _ENCODING_NOISE) @ cosines.T / _SIDE
     return frequencies
 
 
@@ -221,5 +231,6 @@ def _oriented(pictures: np.ndarray, orientation: int) -> np.ndarray:
     return np.rot90(pictures[:, :, ::-1] if mirrored else pictures, turns, axes=(1, 2))
 
 
-def _standardised(grey: np.ndarray) -> np.ndarray:
-    return (grey - grey.mean(axis=(1, 2), keepdims=True)) / (grey.std(axis=(1, 2), keepdims=True) + 1e-3)
+def _standardised(grey: np.ndarray, least_contrast: float = 1e-3) -> np.ndarray:
+    contrast = np.maximum(grey.std(axis=(1, 2), keepdims=True), least_contrast)
+    return (grey - grey.mean(axis=(1, 2), keepdims=True)) / contrast

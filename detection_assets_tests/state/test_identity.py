@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -89,6 +90,22 @@ def test_a_fixed_cameras_frames_are_each_known_again(tmp_path):
 
     voc_image(tmp_path, "ground", size=(1280, 720), seed=0)
     assert closest_matches(list(frames("jpg")), list(frames("bmp"))) == [(number, number, 0) for number in range(12)]
+
+
+def test_nearly_blank_pictures_are_each_known_again(tmp_path):
+    random = np.random.default_rng(0)
+    originals = []
+    disguised = []
+    for _ in range(100):
+        sea = np.array([20, 45, 65]) + random.integers(0, 12, 3) + random.normal(0, 4, (256, 256, 1))
+        x, y = random.integers(10, 240, 2)
+        sea[y : y + 2, x : x + 5] = 170
+        image = Image.fromarray(sea.clip(0, 255).astype(np.uint8))
+        image.save(tmp_path / "original.bmp")
+        image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "disguised.jpg", quality=85)
+        originals.append(signature(tmp_path / "original.bmp"))
+        disguised.append(signature(tmp_path / "disguised.jpg"))
+    assert [match[:2] for match in closest_matches(disguised, originals)] == [(number, number) for number in range(100)]
 
 
 def test_a_flipped_copy_in_train_is_set_aside(tmp_path):
