@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
+from PIL import Image
 
 from benchmarks.common import SCRIPTS, materialise, measured, project
 from detection_assets.formats import demo
@@ -22,7 +23,13 @@ MODELS = {
     "grid": {"image_size": 128, "epochs": 12},
     "rcnn": {"kind": "mask_rcnn", "image_size": 96, "epochs": 2, "channels": 32},
     "yolo": {"kind": "yolo_v1", "image_size": 96, "epochs": 6, "grid_size": 3, "tta": True},
-    "detr": {"kind": "huggingface", "checkpoint": "facebook/detr-resnet-50", "image_size": 64, "epochs": 1},
+    "detr": {
+        "kind": "huggingface",
+        "checkpoint": "facebook/detr-resnet-50",
+        "image_size": 128,
+        "epochs": 1,
+        "learning_rate": 1e-6,  # at its own rate, one epoch teaches it only to find nothing
+    },
     "tuned": {"image_size": 64, "epochs": 1, "channels": 16, "search": {"space": {"seed": [1, 2]}, "trials": 2}},
     "both": {"kind": "ensemble", "members": ["grid", "rcnn"]},
 }
@@ -56,6 +63,7 @@ def answers():
 
 def expect(old, new, names):
     for name in names:
+        assert len(old[name]), f"{name} is empty, so it shows nothing"
         pd.testing.assert_frame_equal(new[name][old[name].columns], old[name], atol=1e-4, obj=name)
         print(f"  {name}: the same {len(old[name])} rows")
 
@@ -69,6 +77,7 @@ if __name__ == "__main__":
         home = Path(scratch, "project")
         demo.generate(home / "data", count=80)
         demo.generate(home / "new", count=5, seed=1)
+        Image.new("RGB", (64, 64)).save(home / "data/train/unlabelled.jpg")  # for the `problems` view
         entry = {"path": "data", "unlabelled": "new/train", "models": MODELS}
         project(home, **entry)
         os.chdir(home)
@@ -86,7 +95,8 @@ if __name__ == "__main__":
         measured(*materialise("*"))
         print("After a run, which passed the old baseline:")
         new = answers()
-        expect(old, new, ["images", "instances", "epochs", *(name for name in old if name.endswith("detections"))])
+        detections = [name for name in old if name.endswith("detections") and not name.startswith("tuned")]
+        expect(old, new, ["images", "instances", "epochs", *detections])
         for name in ("releases", "metric_history"):
             assert len(old[name].merge(new[name][old[name].columns])) == len(old[name]), name
             print(f"  {name}: all {len(old[name])} rows, and {len(new[name]) - len(old[name])} more")

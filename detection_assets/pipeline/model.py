@@ -194,10 +194,11 @@ class ModelPipeline:
         others = [release for release in lineage if release.version != model.version]
         if not others:
             return None
-        name = f"{others[-1].model} {others[-1].version}"
+        rival = others[-1]
+        title = f"the {'champion' if rival == lineage[-1] else 'former champion'} ({rival.model} {rival.version})"
         with suppress(DamagedError):
-            return Rival(name, self.predict(CHAMPION_PREDICTIONS, registry.open(others[-1]).model))
-        return Rival(name, None)
+            return Rival(title, self.predict(CHAMPION_PREDICTIONS, registry.open(rival).model))
+        return Rival(title, None)
 
 
 def calibration_of(

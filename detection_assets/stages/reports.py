@@ -57,7 +57,7 @@ class WriteProfile(Stage[Facts]):
 class Rival:
     """The champion that a report compares its model with."""
 
-    name: str
+    title: str
     predictions: Predictions | None  # on val; None if its release is damaged
 
 
@@ -89,7 +89,7 @@ class WriteReport(Stage[Facts]):
             epochs=tables.read_table(model.folder / "epochs.parquet") if model.provenance.training else None,
             provenance=_provenance(model, self.overrides),
             verdicts=self.verdicts,
-            rival=f"the champion ({self.rival.name}) on val" if self.rival else "",
+            rival=f"{self.rival.title} on val" if self.rival else "",
             comparison=comparison,
             notes=self._notes(compared=comparison is not None),
             search=model.provenance.search,
@@ -107,9 +107,9 @@ class WriteReport(Stage[Facts]):
         if not self.rival:
             notes.append("There is no earlier champion to compare it with.")
         elif not self.rival.predictions:
-            notes.append(f"The release of the champion ({self.rival.name}) is damaged, so the two cannot be compared.")
+            notes.append(f"The release of {self.rival.title} is damaged, so the two cannot be compared.")
         elif not compared:
-            notes.append("The champion has trained on today's val images, so the two cannot be compared.")
+            notes.append(f"It cannot be compared with {self.rival.title}, which has trained on today's val images.")
         provenance = self.evaluation.model.provenance
         if provenance.collisions:
             notes.append(

@@ -66,6 +66,15 @@ def test_a_warm_starts_parent_is_part_of_its_version(world):
     assert warm.version != cold.version
 
 
+def test_a_report_tells_the_champion_from_the_former_one(world, judge):
+    first = in_service(world)
+    challenge(world, 1)
+    assert f"the former champion (a {first})" in (world.store / "reports/d/a.html").read_text()
+    Registry(world.pipeline().state).rollback()
+    run(world)
+    assert f"the champion (a {first})" in (world.store / "reports/d/a.html").read_text()
+
+
 def test_a_promotion_or_a_rollback_alone_trains_nothing(world, judge):
     actions.add_photos(world)
     run(world), run(world)
