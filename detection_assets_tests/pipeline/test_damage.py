@@ -11,7 +11,7 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.serving import served
 from detection_assets.state.registry import Registry
 from detection_assets.training.checkpoints import Checkpoints
-from detection_assets_tests.sequences import world as actions
+from detection_assets_tests.sequences import actions
 from detection_assets_tests.sequences.episodes import answers, run, run_job
 from detection_assets_tests.support import Killed, stages_for, write
 

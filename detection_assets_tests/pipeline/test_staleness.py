@@ -20,7 +20,7 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.stages.reports import WriteReport
 from detection_assets.state.registry import Registry
 from detection_assets.store.stage import Facts
-from detection_assets_tests.sequences import world as actions
+from detection_assets_tests.sequences import actions
 from detection_assets_tests.sequences.episodes import run
 from detection_assets_tests.support import (
     TINY,

@@ -20,8 +20,9 @@ from detection_assets.settings.datasets import SplitSettings
 from detection_assets.state.registry import Registry
 from detection_assets.store.stage import Facts
 from detection_assets_tests.sequences import stand_ins
+from detection_assets_tests.sequences.actions import ACTIONS, back_up
 from detection_assets_tests.sequences.schema import setting_actions
-from detection_assets_tests.sequences.world import ACTIONS, FORMATS, World, back_up
+from detection_assets_tests.sequences.world import FORMATS, World
 from detection_assets_tests.support import Killed, write
 
 EDITS = ACTIONS | setting_actions()

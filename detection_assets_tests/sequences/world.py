@@ -1,4 +1,4 @@
-"""A user's project folder, and the things that users do to it."""
+"""A user's project folder, with what only the test knows of it."""
 
 import csv
 import hashlib
@@ -6,32 +6,20 @@ import io
 import itertools
 import json
 import random
-import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from detection_assets.errors import UserError
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.project import load_project
-from detection_assets.state.registry import Registry
 from detection_assets_tests.sequences.stand_ins import COLOURS, Machine
 from detection_assets_tests.support import voc_object, write
 
 WIDTH = 64
 HEIGHT = 48
-BACKUP = ("state", "history", "releases")  # as the manual prescribes
-
 FORMATS = ("coco", "rle_csv", "voc")
-
-ACTIONS = {}
-
-
-def action(function):
-    ACTIONS[function.__name__] = function
-    return function
 
 
 @dataclass
@@ -93,7 +81,7 @@ class World:
         self.misdeclared = self.photos[0]
         for name in ("weights.safetensors", "checkpoint/config.json", "checkpoint/model.safetensors"):
             write(self.root / name, "0")
-        add_unlabelled_photo(self)
+        self.add_unlabelled_photo()
         self.save()
 
     @property
@@ -113,6 +101,11 @@ class World:
         if number % 3 == 0:  # a speck, which some input sizes are too small for
             labels.append((painted[0][0], 27, 2, 6, 6))
         return Photo(number, f"clip{number % 25}_{number}", labels, painted)
+
+    def add_unlabelled_photo(self):
+        photo = self.new_photo(COLOURS[:2])
+        self.unlabelled.append(photo)
+        write(self.root / "new" / f"{photo.name}.png", photo.encoded())
 
     def save(self):
         """Write what has changed, as an editor would."""
@@ -190,234 +183,3 @@ class World:
 
 def content_hash(content):
     return hashlib.sha256(content).hexdigest()[:32]
-
-
-def _edit_label(world, split):
-    photo = world.photo_in(split)
-    name, x, y, width, height = photo.labels[0]
-    photo.labels = [(name, x, y, width, 16 if height != 16 else 20), *photo.labels[1:]]
-
-
-@action
-def edit_a_train_label(world):
-    _edit_label(world, "train")
-
-
-@action
-def edit_a_val_label(world):
-    _edit_label(world, "val")
-
-
-@action
-def edit_a_test_label(world):
-    _edit_label(world, "test")
-
-
-@action
-def add_photos(world):
-    world.photos += [world.new_photo(COLOURS[:2]) for _ in range(world.chance.choice([1, 6]))]
-
-
-@action
-def add_a_class(world):
-    world.photos += [world.new_photo(COLOURS[2:]) for _ in range(3)]
-
-
-@action
-def remove_a_photo(world):
-    photo = world.photo_in(world.chance.choice(["train", "val", "test"]))
-    world.photos.remove(photo)
-    world.removed.append(photo)
-
-
-@action
-def put_photos_back(world):
-    world.photos += world.removed
-    world.removed = []
-
-
-@action
-def lose_many_photos(world):
-    world.removed += world.photos[-6:]
-    del world.photos[-6:]
-
-
-@action
-def rename_photos(world):
-    for photo in world.some_photos():
-        photo.name = f"{photo.name.partition('_')[0]}_{next(world.numbers)}"
-
-
-@action
-def rename_and_re_encode_photos(world):
-    for photo in world.some_photos():
-        photo.name = f"{photo.name.partition('_')[0]}_{next(world.numbers)}"
-        photo.suffix = "jpg"
-        photo.quality = world.chance.randrange(85, 98)
-        photo.scale = world.chance.choice([1, 1.5])
-        photo.flipped = world.chance.random() < 0.5
-
-
-@action
-def add_a_flipped_copy(world):
-    if world.entry.get("duplicates") != "identical":  # under which a user has said that it is another picture
-        photo = world.chance.choice(world.photos)
-        world.photos.append(replace(photo, name=f"copy_{next(world.numbers)}", flipped=not photo.flipped))
-
-
-@action
-def reorder_the_labels(world):
-    world.chance.shuffle(world.photos)
-
-
-@action
-def renumber_the_classes(world):
-    world.class_ids = dict(zip(COLOURS, world.chance.sample(range(1, 50), 3), strict=True))
-
-
-@action
-def export_in_another_format(world):
-    world.label_format = world.chance.choice([name for name in FORMATS if name != world.label_format])
-    world.entry |= {"format": None, "path": "data"}
-
-
-@action
-def pin_or_unpin_photos(world):
-    if world.entry.pop("splits", None):
-        return
-    photos = world.chance.sample(world.photos, 2)
-    rows = [
-        f"pin{photo.name},{world.chance.choice(['train', 'val', 'test'])},{content_hash(photo.encoded())}"
-        for photo in photos
-    ]
-    write(world.root / "splits.csv", "\n".join(["image_id,split,content_hash", *rows]))
-    world.entry["splits"] = "splits.csv"
-
-
-@action
-def add_unlabelled_photo(world):
-    photo = world.new_photo(COLOURS[:2])
-    world.unlabelled.append(photo)
-    write(world.root / "new" / f"{photo.name}.png", photo.encoded())
-
-
-@action
-def offer_a_labelled_picture_as_unlabelled(world):
-    photo = world.chance.choice(world.photos)
-    write(world.root / "new" / f"again_{photo.name}.jpg", replace(photo, suffix="jpg", quality=84).encoded())
-
-
-@action
-def label_an_unlabelled_photo(world):
-    world.photos += world.unlabelled
-    world.unlabelled = []
-
-
-@action
-def write_a_sample_submission(world):
-    header = world.chance.choice(["id,rle_mask", "ImageId,EncodedPixels", "id,predicted"])
-    rows = [f"{path.stem}," for path in sorted(world.root.glob("new/*.png"))]
-    write(world.root / "new/sample_submission.csv", "\n".join([header, *rows]))
-
-
-@action
-def replace_the_start_weights(world):
-    for name in ("weights.safetensors", "checkpoint/config.json"):
-        write(world.root / name, str(next(world.numbers)))
-
-
-@action
-def add_or_remove_an_ensemble(world):
-    models = world.entry["models"]
-    if not models.pop("both", None):
-        models.setdefault("b", {"image_size": 64, "seed": 1})
-        models["both"] = {"kind": "ensemble", "members": ["a", "b"]}
-
-
-@action
-def search_on_val(world):
-    world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2}
-
-
-@action
-def search_with_folds(world):
-    world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2, "folds": 2}
-
-
-@action
-def move_to_another_machine(world):
-    world.machine.gpu = not world.machine.gpu
-
-
-@action
-def upgrade_pytorch(world):
-    world.machine.torch_version += 1
-
-
-@action
-def roll_back(world):
-    try:
-        Registry(world.pipeline().state).rollback()
-    except UserError as error:
-        assert "no earlier champion" in str(error)
-
-
-@action
-def rename_the_dataset(world):
-    world.name = f"d{next(world.numbers)}"
-
-
-@action
-def damage_the_cache(world):
-    areas = ("artifacts", "cache", "checkpoints", "reports")
-    files = sorted(path for area in areas for path in world.store.glob(f"{area}/**/*") if path.is_file())
-    for path in world.chance.sample(files, min(len(files), world.chance.choice([3, 30]))):
-        content = bytearray(path.read_bytes())
-        harm = world.chance.choice(["delete", "cut", "flip"])
-        if harm == "delete" or not content:
-            path.unlink()
-        elif harm == "cut":
-            path.write_bytes(content[: len(content) // 2])
-        else:
-            content[world.chance.randrange(len(content))] ^= 0x11
-            path.write_bytes(content)
-
-
-@action
-def move_the_project(world):
-    world.root = world.root.rename(world.home / f"project{next(world.numbers)}")
-
-
-@action
-def zip_and_unzip_the_project(world):
-    """As `zip -r` does, this turns links into what they point at."""
-    for link in world.store.glob("champions/*"):
-        if not link.exists():  # which `zip` leaves out
-            link.unlink()
-    unzipped = shutil.copytree(world.root, world.home / f"project{next(world.numbers)}")
-    assert not any(path.is_symlink() for path in unzipped.rglob("*"))
-    shutil.rmtree(world.root)
-    world.root = unzipped
-
-
-def back_up(store, folder):
-    for area in BACKUP:
-        if (store / area).exists():
-            shutil.copytree(store / area, folder / area)
-    return folder
-
-
-@action
-def restore_the_backup_alone(world):
-    backup = back_up(world.store, world.home / f"backup{next(world.numbers)}")
-    shutil.rmtree(world.store)
-    backup.rename(world.store)
-
-
-@action
-def restore_an_earlier_backup_beside_the_cache(world):
-    for area in BACKUP:
-        shutil.rmtree(world.store / area, ignore_errors=True)
-    shutil.rmtree(world.store / "champions", ignore_errors=True)
-    back_up(world.chance.choice(world.backups), world.store)
-    world.went_back = True

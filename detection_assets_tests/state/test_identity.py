@@ -22,7 +22,7 @@ from detection_assets.state.class_ids import ClassIds
 from detection_assets.state.folder import State
 from detection_assets.state.registry import Registry
 from detection_assets.store.root import Store
-from detection_assets_tests.sequences import world as actions
+from detection_assets_tests.sequences import actions
 from detection_assets_tests.sequences.episodes import answers, run
 from detection_assets_tests.support import picture, run_data, voc_image, voc_object, write, write_project
 

@@ -12,8 +12,7 @@ from detection_assets.pipeline.baseline import measure_baselines
 from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release.judge import Judgement
 from detection_assets.state.registry import Registry
-from detection_assets_tests.sequences import stand_ins
-from detection_assets_tests.sequences import world as actions
+from detection_assets_tests.sequences import actions, stand_ins
 from detection_assets_tests.sequences.episodes import run, run_job
 from detection_assets_tests.support import Killed, write
 
