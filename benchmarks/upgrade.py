@@ -28,7 +28,7 @@ MODELS = {
         "checkpoint": "facebook/detr-resnet-50",
         "image_size": 128,
         "epochs": 1,
-        "learning_rate": 1e-6,  # at its own rate, one epoch teaches it only to find nothing
+        "learning_rate": 1e-6,  # so that it keeps what it knows
     },
     "tuned": {"image_size": 64, "epochs": 1, "channels": 16, "search": {"space": {"seed": [1, 2]}, "trials": 2}},
     "both": {"kind": "ensemble", "members": ["grid", "rcnn"]},
@@ -78,7 +78,8 @@ if __name__ == "__main__":
         demo.generate(home / "data", count=80)
         demo.generate(home / "new", count=5, seed=1)
         Image.new("RGB", (64, 64)).save(home / "data/train/unlabelled.jpg")  # for the `problems` view
-        entry = {"path": "data", "unlabelled": "new/train", "models": MODELS}
+        known_to_detr = {"disc": "sports ball", "square": "book", "triangle": "kite"}
+        entry = {"path": "data", "unlabelled": "new/train", "rename_classes": known_to_detr, "models": MODELS}
         project(home, **entry)
         os.chdir(home)
 

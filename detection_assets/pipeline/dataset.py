@@ -218,11 +218,19 @@ class DatasetPipeline:
         upgrade(self.state)
 
     def _former_self(self, masks: Artifact[MaskFacts]) -> State | None:
-        if self.settings.renamed_from:  # in an empty store, as on a CI runner, there is nothing to take over
-            named = State(self.store, self.settings.renamed_from)
-            return named if has_memory(named) else None
         orphans = self._orphans()
-        return renaming.recognise(orphans, self._signatures(masks), masks.facts.class_ids) if orphans else None
+        recognised = renaming.recognise(orphans, self._signatures(masks), masks.facts.class_ids) if orphans else None
+        if not self.settings.renamed_from:
+            return recognised
+        named = State(self.store, self.settings.renamed_from)
+        if has_memory(named):  # the setting may be left over from an earlier renaming
+            return recognised if recognised and renaming.descends(recognised, named) else named
+        if orphans and not recognised:  # in an empty store, as on a CI runner, there is nothing to take over
+            raise UserError(
+                f"`renamed_from` of {self.name} is {named.dataset!r}, which the store does not have. "
+                f"Its former datasets are {', '.join(orphan.dataset for orphan in orphans)}."
+            )
+        return recognised
 
     def _orphans(self) -> list[State]:
         return renaming.orphans(self.state, self.project.datasets)

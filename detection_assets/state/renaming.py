@@ -37,6 +37,12 @@ def recognise(candidates: list[State], signatures: Mapping[str, bytes], classes:
     )
 
 
+def descends(later: State, earlier: State) -> bool:
+    """Whether `later` holds all that `earlier` does, as it would after taking it over."""
+    same_pictures = remembered_hashes(earlier) <= remembered_hashes(later)
+    return same_pictures and set(Registry(earlier).releases()) <= set(Registry(later).releases())
+
+
 def take_over(former: State, state: State) -> None:
     """The split memories come last. Until then the dataset is new, so the next run takes up after a kill."""
     root = state.store.root

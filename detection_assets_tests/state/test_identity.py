@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from detection_assets.datasets.duplicates import closest_matches, same_in_detail, signature, similar_pairs
+from detection_assets.errors import UserError
 from detection_assets.pipeline import outputs
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
@@ -217,6 +218,26 @@ def test_a_second_dataset_of_the_same_photos_takes_over_only_when_told_to(world,
     run_data(second := DatasetPipeline.open("second", project))
     champion = Registry(DatasetPipeline.open("d", project).state).champion()
     assert Registry(second.state).champion() == (champion if renamed_from else None)
+
+
+@pytest.mark.parametrize("renamed_from", ["d", "mistyped"])
+def test_an_outdated_or_mistyped_former_name_loses_no_split(world, renamed_from):
+    world.name = "second"
+    actions.add_photos(world)
+    before = splits_by_picture(world, run(world))
+    releases = Registry(world.pipeline().state).releases()
+    world.name = "third"
+    world.entry["renamed_from"] = renamed_from
+    assert splits_by_picture(world, run(world)) == before
+    assert Registry(world.pipeline().state).releases() == releases
+
+
+def test_a_mistyped_former_name_is_refused_where_nothing_is_recognised(world):
+    world.name = "second"
+    world.entry |= {"renamed_from": "mistyped", "rename_classes": {"red": "crimson"}}
+    world.save()
+    with pytest.raises(UserError, match=r"is 'mistyped', which the store does not have.* are d"):
+        run_data(world.pipeline())
 
 
 def test_a_groups_later_images_get_its_split_and_count_as_seen(world):
