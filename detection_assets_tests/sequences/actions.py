@@ -193,6 +193,14 @@ def rename_the_dataset(world):
 
 
 @action
+def rename_the_dataset_and_its_folders(world):
+    former = world.name
+    rename_the_dataset(world)
+    for path in list(world.store.glob(f"*/{former}")):
+        path.rename(path.with_name(world.name))
+
+
+@action
 def damage_the_cache(world):
     areas = ("artifacts", "cache", "checkpoints", "reports")
     files = sorted(path for area in areas for path in world.store.glob(f"{area}/**/*") if path.is_file())

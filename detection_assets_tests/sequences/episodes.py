@@ -42,6 +42,7 @@ PLANNED = [
         "label_an_unlabelled_photo",
         "zip_and_unzip_the_project",
     ],
+    ["rename_the_dataset_and_its_folders", "edit_a_train_label", "rename_the_dataset"],
 ]
 
 _TABLES = ["images", "instances", "problems", "epochs", "predictions", "metrics", "metric_history", "releases"]
@@ -179,11 +180,13 @@ def _has_every_model(world):
 
 
 def _on_empty_cache(world, keep_models):
-    """The same project on a copy of the state alone. A run that trains nothing is also given the models."""
+    """The same project on a copy of the state alone. A run that trains nothing is also given the networks."""
+    used = world.pipeline()
     store = back_up(world.store, world.root / "fresh")
-    for home in world.store.glob(f"artifacts/{world.name}/*/model") if keep_models else ():
+    for name in used.settings.networks if keep_models else ():
+        home = used.cache.home(f"{name}/model")
         shutil.copytree(home, store / home.relative_to(world.store))
-    return DatasetPipeline.open(world.name, world.pipeline().project.model_copy(update={"output": store}))
+    return DatasetPipeline.open(world.name, used.project.model_copy(update={"output": store}))
 
 
 @contextmanager
