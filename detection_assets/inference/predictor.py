@@ -95,13 +95,14 @@ def load_engine(card: ModelCard, folder: Path, name: EngineName, device: str, la
     if name == "onnx" or (name == "auto" and exported and device in ("auto", "cpu")):
         return onnx_engine(folder / ONNX_FILE)
     from detection_assets.inference.devices import choose_hardware
-    from detection_assets.inference.torch_engine import load_detector, torch_engine
+    from detection_assets.inference.torch_engine import load_detector, place, torch_engine
     from detection_assets.models.folding import fold_norms
 
     last = folder / LAST_WEIGHTS_FILE
     detector = load_detector(card, last if last_epoch and last.exists() else folder / WEIGHTS_FILE)
     fold_norms(detector)
-    return torch_engine(detector, choose_hardware(device, "float32"))  # so that results do not depend on the machine
+    hardware = choose_hardware(device, "float32")  # so that results do not depend on the machine
+    return torch_engine(place(detector, hardware.device), hardware)
 
 
 def onnx_engine(path: Path) -> Engine:

@@ -45,7 +45,7 @@ def as_input(images: Tensor) -> Tensor:
 
 
 def torch_engine(detector: Detector, hardware: Hardware, *, boxes_only: bool = False) -> Engine:
-    place(detector, hardware.device)
+    """The detector must be in place. Placing it again would move some weights from under a training's averages."""
 
     def run(images: np.ndarray) -> Detections[np.ndarray]:
         with torch.no_grad(), hardware.autocast():

@@ -3,10 +3,14 @@
 import logging
 import math
 from collections.abc import Sequence
+from pathlib import Path
+from textwrap import shorten
 from typing import Any, Self
 
 import timm
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -28,6 +32,17 @@ def download_error(name: str, error: Exception) -> TransientError:
     )
 
 
+def weights_error(path: Path, name: str, cause: str) -> UserError:
+    return UserError(f"The `weights` file {path} does not fit the backbone `{name}`: {shorten(cause, 300)}.")
+
+
+def read_weights_file(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise UserError(f"The `weights` file {path} cannot be loaded: {error}") from None
+
+
 def backbone_rate_shares(backbone: nn.Module, spec: BackboneSpec) -> dict[Tensor, float]:
     return dict.fromkeys(backbone.parameters(), BACKBONE_RATE) if spec.pretrained else {}
 
@@ -44,6 +59,43 @@ def _config(name: str) -> Any:
         return timm.get_pretrained_cfg(name)
     except RuntimeError as error:
         raise UserError(f"The `backbone` {name!r} is not known to timm: {error}") from None
+
+
+def _untrained(name: str, options: dict[str, Any]) -> Any:
+    try:
+        return timm.create_model(name, **options)
+    except Exception as error:
+        raise UserError(f"timm cannot build `{name}`: {error}") from None
+
+
+def _published(name: str, options: dict[str, Any]) -> Any:
+    try:
+        return timm.create_model(name, pretrained=True, **options)
+    except Exception as error:  # the hub's client raises many kinds
+        raise download_error(name, error) from None
+
+
+def _from_file(name: str, path: Path, options: dict[str, Any]) -> Any:
+    """timm renames a file's keys as each family needs, and passes over those that are missing without a word.
+
+    So the file is first loaded with NaN for every value. Whatever is still a number has not been reached.
+    """
+
+    def holding(weights: dict[str, Tensor]) -> Any:
+        overlay = {"state_dict": weights, "custom_load": False}
+        return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **options)
+
+    weights = read_weights_file(path)
+    try:
+        with torch.random.fork_rng([]):
+            marked = holding({key: value * math.nan for key, value in weights.items()}).state_dict()
+    except (RuntimeError, KeyError, AssertionError) as error:
+        raise weights_error(path, name, str(error)) from None
+    needed = [key for key, tensor in marked.items() if tensor.is_floating_point()]
+    if missing := [key for key in needed if not marked[key].isnan().any()]:
+        cause = f"it has nothing for {len(missing)} of the {len(needed)} tensors, such as `{missing[0]}`"
+        raise weights_error(path, name, f"{cause}. Its first key is `{min(weights, default='')}`")
+    return holding(weights)
 
 
 class Backbone(nn.Module):
@@ -65,13 +117,9 @@ class Backbone(nn.Module):
             patch = 14 if "patch14" in name else 32
             self.side = options["img_size"] = round(image_size / patch) * patch
         if start and start.weights:
-            options["pretrained_cfg_overlay"] = {"file": str(start.weights), "custom_load": False}
-        try:
-            body: Any = timm.create_model(name, pretrained=pretrained, **options)
-        except Exception as error:  # the hub's client raises many kinds
-            raise (
-                download_error(name, error) if pretrained else UserError(f"timm cannot build `{name}`: {error}")
-            ) from None
+            body = _from_file(name, start.weights, options)
+        else:
+            body = _published(name, options) if pretrained else _untrained(name, options)
         self.body = body
         reductions = body.feature_info.reduction()
 

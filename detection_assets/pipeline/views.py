@@ -56,7 +56,7 @@ def connect(project: Project, *, skip_damaged: bool = False) -> duckdb.DuckDBPyC
         )
         for source in (source for source in sources if source.view == view):
             try:
-                relation = relation.union(_relation(connection, source))
+                relation = relation.union(_relation(connection, source, schema))
             except DamagedError as error:
                 if skip_damaged:
                     logger.warning(f"The `{view}` table lacks the rows of {'/'.join(source.owners)}: {error}")
@@ -83,7 +83,8 @@ def write_catalog(project: Project) -> tuple[Path, dict[str, int]]:
     return target, row_counts
 
 
-def _relation(connection: duckdb.DuckDBPyConnection, source: _Source) -> duckdb.DuckDBPyRelation:
+def _relation(connection: duckdb.DuckDBPyConnection, source: _Source, schema: pa.Schema) -> duckdb.DuckDBPyRelation:
+    """A column that an earlier release did not write is null."""
     if isinstance(source.rows, DamagedError):
         raise source.rows
     if isinstance(source.rows, Path):
@@ -95,7 +96,9 @@ def _relation(connection: duckdb.DuckDBPyConnection, source: _Source) -> duckdb.
             raise DamagedError(f"{source.rows} is damaged.") from None
     else:
         rows = connection.from_arrow(source.rows)
-    return rows.select(*map(duckdb.ConstantExpression, source.owners), duckdb.StarExpression())
+    null = duckdb.ConstantExpression(None)
+    columns = [duckdb.ColumnExpression(name) if name in rows.columns else null for name in schema.names]
+    return rows.select(*map(duckdb.ConstantExpression, source.owners), *columns)
 
 
 def _sources(store: Store, dataset: str, settings: DatasetSettings) -> Iterator[_Source]:

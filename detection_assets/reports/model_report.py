@@ -223,8 +223,12 @@ def _training_charts(epochs: pd.DataFrame | None) -> dict[str, charts.Chart]:
     if epochs is None:
         return {}
     epochs = epochs[:: 1 + len(epochs) // 2000]
+    losses = {"total": (epochs.epoch, epochs.loss)}
+    if "loss_terms" in epochs:
+        terms = pd.DataFrame(map(dict, epochs.loss_terms))
+        losses |= {name: (epochs.epoch, terms[name]) for name in terms}
     return {
-        "loss": charts.lines({"train": (epochs.epoch, epochs.loss)}, "Epoch", "Loss", markers=len(epochs) < 60),
+        "loss": charts.lines(losses, "Epoch", "Loss", markers=len(epochs) < 60),
         "val_ap": charts.lines({"val": (epochs.epoch, epochs.val_ap)}, "Epoch", "Box AP", markers=True),
     }
 

@@ -116,6 +116,8 @@ class WriteReport(Stage[Facts]):
                 f"{provenance.collisions:,} training objects found no cell of their own, "
                 f"so the grid can represent {provenance.recall_ceiling:.1%} of them."
             )
+        if provenance.training and (skipped := provenance.training.skipped_steps):
+            notes.append(f"The training skipped {skipped:,} of its steps, whose gradients were not finite.")
         if self.dataset.source.synthetic:
             notes.append("The demo's images are synthetic, and much easier than photos.")
         return notes

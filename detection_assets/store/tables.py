@@ -41,7 +41,10 @@ LINKS = pa.schema({"content_hash": _TEXT, "same_as": _TEXT})
 GROUP_KEYS = pa.schema({"content_hash": _TEXT, "key": _TEXT})
 SIGNATURES = pa.schema({"content_hash": _TEXT, "signature": pa.binary()})
 ALIASES = pa.schema({"content_hash": _TEXT, "group": _WHOLE})
-EPOCHS = pa.schema({"epoch": _WHOLE, "seconds": _REAL, "images_per_second": _REAL, "loss": _REAL, "val_ap": _REAL})
+EPOCHS = pa.schema(
+    {"epoch": _WHOLE, "seconds": _REAL, "images_per_second": _REAL, "loss": _REAL, "val_ap": _REAL}
+    | {"loss_terms": pa.map_(_TEXT, _REAL), "skipped_steps": _WHOLE}  # format 1 lacks these
+)
 PREDICTIONS = pa.schema(
     {"split": _TEXT, "image_id": _TEXT, "class_name": _TEXT, "score": _REAL, **_BOX}
     | {"attributes": pa.list_(_TEXT), "rle": _TEXT}

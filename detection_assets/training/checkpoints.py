@@ -5,12 +5,13 @@ import time
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from safetensors.torch import load
 from torch import Tensor
 
 from detection_assets.inference.torch_engine import serialised
 from detection_assets.store.atomic import read_checked, write_checked
+from detection_assets.training.loss_log import LossLog
 from detection_assets.training.step import Stepper
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ class Epoch(BaseModel):
     images_per_second: float
     loss: float | None
     val_ap: float | None
+    loss_terms: dict[str, float] = {}
+    skipped_steps: int = 0
 
 
 class TrainingState(BaseModel):
@@ -32,8 +35,7 @@ class TrainingState(BaseModel):
     validation_seconds: float = 0
     last_validation_seconds: float = 0
     epoch_seconds: float = 0
-    epoch_loss: float = 0
-    epoch_steps: int = 0
+    losses: LossLog = Field(default_factory=LossLog)
     epochs: list[Epoch] = []
     best_epoch: int = 0
     best_ap: float = -1

@@ -1,17 +1,16 @@
 """The one training loop."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from detection_assets.errors import UserError
 from detection_assets.inference.devices import Hardware, keep_freed_memory
 from detection_assets.models.base import Detector
 from detection_assets.settings.models import ModelSettings
@@ -20,7 +19,7 @@ from detection_assets.training.checkpoints import Checkpoints, Epoch, TrainingSt
 from detection_assets.training.feed import Feed
 from detection_assets.training.progress import Progress
 from detection_assets.training.schedule import schedule_at
-from detection_assets.training.step import Stepper
+from detection_assets.training.step import Stepper, StepResult
 from detection_assets.training.train_set import TrainSet
 
 logger = logging.getLogger(__name__)
@@ -85,7 +84,7 @@ def train(
         usable = 60 * (settings.minutes or 0) * effort - state.last_validation_seconds - setting_up
         return ranks.agreed(min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1)
 
-    losses: list[Tensor] = []
+    results: list[StepResult] = []
     lap = time.monotonic()
     share = share_done()
     zooms = "zoom" in settings.augment
@@ -93,14 +92,15 @@ def train(
     while not state.finished:
         torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0]))
         schedule = schedule_at(train_set, share, state.step, len(state.epochs), zooms=zooms, resizing=resizing)
-        losses.append(stepper(feed[state.step], schedule))
+        results.append(stepper(feed[state.step], schedule))
         state.step += 1
         share = share_done()
         state.finished = share >= 1
         epoch_ended = state.finished or state.step % feed.steps_an_epoch == 0
         saving = not state.finished and ranks.number() == 0 and checkpoints.due(epoch_ended=epoch_ended)
-        if epoch_ended or saving or len(losses) >= _STEPS_BETWEEN_WAITS:
-            _take_losses(state, losses, settings)
+        if epoch_ended or saving or len(results) >= _STEPS_BETWEEN_WAITS:
+            state.losses.add(results, settings.learning_rate)
+            results.clear()
             state.epoch_seconds += time.monotonic() - lap
             lap = time.monotonic()
         progress.advance(share, time.monotonic() - origin)
@@ -119,24 +119,12 @@ def train(
         if epoch_ended:
             progress.epoch_ended(state.epochs)
             lap = time.monotonic()
+    state.losses.check_whole(state.step, settings.learning_rate)
     if stepper.pieces > 1:
         logger.info(f"Each batch was cut into {stepper.pieces} parts to fit in the GPU's memory")
     last = _copied(stepper.averaged)
     stepper.averaged.load_state_dict(best)
     return Trained(stepper.averaged, last, state)
-
-
-def _take_losses(state: TrainingState, losses: list[Tensor], settings: ModelSettings) -> None:
-    """Move the recent losses into the epoch's mean. One bad batch is skipped, but a run of them is an error."""
-    finite = [loss for loss in torch.stack(losses).tolist() if math.isfinite(loss)]
-    if len(finite) < len(losses) / 2:
-        raise UserError(
-            f"The loss has stopped being finite at step {state.step}. "
-            f"Lower `learning_rate` (now {settings.learning_rate:g}), or set `precision: float32`."
-        )
-    state.epoch_loss += sum(finite) / len(finite) * len(losses)
-    state.epoch_steps += len(losses)
-    losses.clear()
 
 
 def _validated(state: TrainingState, validate: Callable[[Detector], float], detector: Detector) -> float:
@@ -148,16 +136,20 @@ def _validated(state: TrainingState, validate: Callable[[Detector], float], dete
 
 
 def _end_epoch(state: TrainingState, feed: Feed, ap: float | None) -> None:
+    terms = pd.DataFrame(ranks.gathered(state.losses.means())).mean().to_dict()
     state.epochs.append(
         Epoch(
             epoch=len(state.epochs) + 1,
             seconds=state.epoch_seconds + (0 if ap is None else state.last_validation_seconds),
-            images_per_second=state.epoch_steps * feed.batch_size / state.epoch_seconds,
-            loss=state.epoch_loss / state.epoch_steps,
+            images_per_second=state.losses.steps * feed.batch_size / state.epoch_seconds,
+            loss=sum(terms.values()) if terms else None,
             val_ap=ap,
+            loss_terms=terms,
+            skipped_steps=state.losses.skipped,
         )
     )
-    state.epoch_seconds = state.epoch_loss = state.epoch_steps = 0
+    state.epoch_seconds = 0
+    state.losses.start_epoch()
 
 
 def _copied(detector: Detector) -> dict[str, Tensor]:

@@ -55,12 +55,21 @@ class Progress:
         if self.epochs_table:
             write_epochs(self.epochs_table, epochs)
         last = epochs[-1]
-        ap = "" if last.val_ap is None else f", val AP {last.val_ap:.3f}"
-        logger.info(
-            f"Epoch {last.epoch}: loss {last.loss:.3f}{ap}, {last.images_per_second:.0f} images/s, ETA {self._left}"
-        )
+        logger.info(f"Epoch {last.epoch}: {_described(last)}, ETA {self._left}")
         if self._watch and last.val_ap is not None:
             self._watch(self._share, last.val_ap)
+
+
+def _described(epoch: Epoch) -> str:
+    parts = []
+    if epoch.loss is not None:
+        terms = ", ".join(f"{name} {loss:.3f}" for name, loss in epoch.loss_terms.items())
+        parts.append(f"loss {epoch.loss:.3f} ({terms})")
+    if epoch.skipped_steps:
+        parts.append(f"skipped steps {epoch.skipped_steps}")
+    if epoch.val_ap is not None:
+        parts.append(f"val AP {epoch.val_ap:.3f}")
+    return ", ".join([*parts, f"{epoch.images_per_second:.0f} images/s"])
 
 
 def write_epochs(path: Path, epochs: list[Epoch]) -> None:

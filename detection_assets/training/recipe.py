@@ -105,6 +105,7 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
         batch_size=batch_size_for(job.settings, len(train_set)),
         parameters=sum(parameter.numel() for parameter in detector.parameters()),
         hardware=description,
+        skipped_steps=state.losses.skipped_in_all,
     )
 
 

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from detection_assets.inference.devices import Hardware
 from detection_assets.inference.torch_engine import place
-from detection_assets.models.base import Detector, Targets
+from detection_assets.models.base import Detector, Losses, Targets
 from detection_assets.training import ranks
 from detection_assets.training.augment import Canvas, augment
 from detection_assets.training.muon import Muon
@@ -20,7 +20,19 @@ from detection_assets.training.schedule import ScheduleState
 from detection_assets.training.train_set import Batch
 
 WEIGHT_DECAY = 0.05
+_MAX_GRADIENT_NORM = 10
 _EAGER_STEPS = 3  # before a graph is recorded, so that cuDNN and the optimisers have set themselves up
+# float16 needs its gradients scaled up to be represented. The scale halves when they overflow, and else grows.
+_FIRST_LOSS_SCALE = 256.0
+_MAX_LOSS_SCALE = 65536.0
+_LOSS_SCALE_GROWTH = 2 ** (1 / 200)  # a step
+
+
+class StepResult(NamedTuple):
+    """Scalars, still on the device."""
+
+    losses: Losses
+    skipped: Tensor  # 1 if the gradients were not finite, so that the batch taught nothing
 
 
 class _Loss(nn.Module):
@@ -30,8 +42,8 @@ class _Loss(nn.Module):
         super().__init__()
         self.detector = detector
 
-    def forward(self, images: Tensor, targets: Targets) -> Tensor:
-        return torch.stack(list(self.detector.losses(images, targets).values())).sum()
+    def forward(self, images: Tensor, targets: Targets) -> Losses:
+        return self.detector.losses(images, targets)
 
 
 class Stepper:
@@ -54,11 +66,15 @@ class Stepper:
         # Tensors, so that a recorded graph reads their new values.
         self._mosaic_share = torch.zeros((), device=hardware.device)
         self._average_rate = torch.zeros((), device=hardware.device)
+        self._scales_loss = hardware.dtype == torch.float16
+        self._loss_scale = torch.full((), _FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=hardware.device)
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
         self.optimisers = self._make_optimisers()
         self._averages = self._moving(self.averaged)
         self._currents = self._moving(detector)
-        self._graph: tuple[torch.cuda.CUDAGraph, Batch, Tensor] | None = None
+        self._statistics = _statistics(detector)
+        self._averaged_statistics = _statistics(self.averaged)
+        self._graph: tuple[torch.cuda.CUDAGraph, Batch, StepResult] | None = None
         self._eager_steps = 0
         self._canvas: Canvas | None = None
 
@@ -89,8 +105,8 @@ class Stepper:
         adam = torch.optim.AdamW(for_adam, betas=(0.9, 0.99), weight_decay=0, fused=True, capturable=self.replays)
         return [Muon(for_muon, WEIGHT_DECAY), adam] if for_muon else [adam]
 
-    def __call__(self, batch: Batch, schedule: ScheduleState) -> Tensor:
-        """Learn from a batch. Returns the loss, still on the device."""
+    def __call__(self, batch: Batch, schedule: ScheduleState) -> StepResult:
+        """Learn from a batch."""
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"].fill_(self._peak_rate * group["share"] * schedule.rate)
@@ -113,34 +129,51 @@ class Stepper:
         self._graph = None
         self._eager_steps = 0
 
-    def _step(self, batch: Batch) -> Tensor:
+    def _step(self, batch: Batch) -> StepResult:
         self.detector.zero_grad()
         images, targets = augment(batch, self._augmentations, self._mosaic_share, self._canvas)
-        # float16 needs its gradients scaled up to be represented; clipping takes the scale out again.
-        scale = 256.0 if self.hardware.dtype == torch.float16 else 1.0
-        total = images.new_zeros(())
+        totals: Losses = {}
         size = math.ceil(len(images) / self.pieces)
         for part in (slice(start, start + size) for start in range(0, len(images), size)):
+            share = len(images[part]) / len(images)
             with self.hardware.autocast():
-                loss = self._loss(images[part], targets.of_images(part)) * (len(images[part]) / len(images))
-            (loss * scale).backward()
-            total += loss.detach()
-        if ranks.count() > 1:
-            distributed.all_reduce(total.div_(ranks.count()), group=self._group)
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        torch._foreach_mul_(gradients, (10 / norm).clamp(max=1 / scale))
-        if self.hardware.device.type != "cpu" or not norm.isfinite():  # asking a GPU would make the host wait
-            for gradient in gradients:
-                gradient.nan_to_num_(0, 0, 0)
+                losses = self._loss(images[part], targets.of_images(part))
+            (torch.stack(list(losses.values())).sum() * share * self._loss_scale).backward()
+            for name, loss in losses.items():
+                totals[name] = totals.get(name, 0) + loss.detach() * share
+        finite = self._clip_gradients()
+        self._mend_statistics(finite)
+        if self._scales_loss:
+            self._loss_scale.mul_(torch.where(finite, _LOSS_SCALE_GROWTH, 0.5)).clamp_(max=_MAX_LOSS_SCALE)
         for optimiser in self.optimisers:
             optimiser.step()
         changes = torch._foreach_sub(self._currents, self._averages)
         torch._foreach_mul_(changes, self._average_rate)
         torch._foreach_add_(self._averages, changes)
-        return total
+        return StepResult(totals, finite.logical_not().float())
 
-    def _replay(self, batch: Batch) -> Tensor:
+    def _clip_gradients(self) -> Tensor:
+        """Take the loss scale out too. Returns whether they were finite; if not, they are now zero."""
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        torch._foreach_mul_(gradients, torch.minimum(_MAX_GRADIENT_NORM / norm, 1 / self._loss_scale))
+        finite = norm.isfinite()
+        if self._may_be_false(finite):
+            for gradient in gradients:
+                gradient.nan_to_num_(0, 0, 0)
+        return finite
+
+    def _mend_statistics(self, finite_gradients: Tensor) -> None:
+        """After an overflow, go back to the averaged statistics. Training does not read them, so no loss would tell."""
+        sound = finite_gradients & torch.nn.utils.get_total_norm(self._statistics).isfinite()
+        if self._may_be_false(sound):
+            for present, averaged in zip(self._statistics, self._averaged_statistics, strict=True):
+                torch.where(sound, present, averaged, out=present)
+
+    def _may_be_false(self, condition: Tensor) -> bool:
+        return self.hardware.device.type != "cpu" or not condition  # asking a GPU would make the host wait
+
+    def _replay(self, batch: Batch) -> StepResult:
         """A small network's step is a thousand tiny kernels, which take longer to launch than to run."""
         if self._eager_steps < _EAGER_STEPS:
             self._eager_steps += 1
@@ -150,11 +183,11 @@ class Stepper:
             inputs = Batch(*(tensor.clone() for tensor in batch))
             with torch.cuda.graph(graph):
                 self._graph = graph, inputs, self._step(inputs)
-        graph, inputs, loss = self._graph
+        graph, inputs, result = self._graph
         for held, tensor in zip(inputs, batch, strict=True):
             held.copy_(tensor)
         graph.replay()
-        return loss.clone()
+        return StepResult({name: loss.clone() for name, loss in result.losses.items()}, result.skipped.clone())
 
     def share_statistics(self) -> None:
         """Give every rank the batch statistics of rank 0, whose model is the one that is kept."""
@@ -171,9 +204,10 @@ class Stepper:
         for number, optimiser in enumerate(self.optimisers):
             for index, state in optimiser.state_dict()["state"].items():
                 tensors |= {f"optimiser{number}/{index}/{name}": tensor for name, tensor in state.items()}
-        return tensors
+        return tensors | {"loss_scale": self._loss_scale}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
+        self._loss_scale.copy_(tensors["loss_scale"])
         for role, model in self._models().items():
             model.load_state_dict({name: tensors[f"{role}/{name}"] for name in model.state_dict()})
         for number, optimiser in enumerate(self.optimisers):
@@ -192,3 +226,8 @@ class Stepper:
 
     def _models(self) -> dict[str, Detector]:
         return {"raw": self.detector, "averaged": self.averaged}
+
+
+def _statistics(model: Detector) -> list[Tensor]:
+    """The running means and variances of its norms."""
+    return [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]

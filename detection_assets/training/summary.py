@@ -12,3 +12,4 @@ class TrainingSummary(BaseModel):
     batch_size: int
     parameters: int
     hardware: str
+    skipped_steps: int = 0  # whose loss or gradients were not finite

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import timm
 import torch
@@ -69,8 +71,11 @@ def test_other_families_of_backbone(backbone):
     assert total_loss(detector, noise(), batch(BOXES).targets()).isfinite()
 
 
-def test_weights_that_cannot_be_loaded_name_the_ways_out():
+def test_weights_that_cannot_be_loaded_name_the_ways_out(monkeypatch):
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", mock.Mock(side_effect=ConnectionError))
     with pytest.raises(UserError, match=r"(?s)could not be loaded.*`weights:`.*`pretrained: false`"):
+        build("grid", pretrained=True)
+    with pytest.raises(UserError, match=r"missing\.safetensors cannot be loaded"):
         build("grid", pretrained=True, weights="missing.safetensors")
     with pytest.raises(UserError, match=r"not a timm model.*resnet"):
         build("grid", backbone="resnet19")
@@ -84,8 +89,33 @@ def test_local_weights_are_loaded_and_early_layers_frozen(tmp_path):
     assert [stage[0].conv1.weight.requires_grad for stage in (body.layer1, body.layer2)] == [False, True]
 
 
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
+def test_local_weights_need_no_classifier(tmp_path, backbone):
+    weights = timm.create_model(backbone, num_classes=0).state_dict()
+    save_file(weights, tmp_path / "w.safetensors")
+    body = build("grid", backbone=backbone, pretrained=True, weights="w.safetensors").backbone.body
+    first = next(parameter for parameter in body.parameters() if parameter.ndim == 4)
+    assert any(torch.equal(first, tensor) for tensor in weights.values())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda weights: {f"backbone.{key}": value for key, value in weights.items()}, "first key is `backbone.bn1"),
+        (lambda weights: {key: weights[key] for key in weights if "running" not in key}, "running_mean"),
+        (lambda weights: {key: weights[key] for key in weights if key != "layer4.0.conv1.weight"}, "for 1 of the"),
+        (lambda weights: weights | {"layer4.0.conv1.weight": torch.zeros(1, 1, 3, 3)}, "size mismatch"),
+    ],
+)
+def test_local_weights_that_do_not_fit_are_refused(tmp_path, spoil, cause):
+    save_file(spoil(timm.create_model("test_resnet").state_dict()), tmp_path / "w.safetensors")
+    with pytest.raises(UserError, match=rf"w\.safetensors does not fit the backbone `test_resnet`.*{cause}"):
+        build("grid", pretrained=True, weights="w.safetensors")
+
+
 def test_mask_rcnn_takes_torchvisions_coco_layout_and_sizes_its_heads(tmp_path):
-    published = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None).state_dict()
+    theirs = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None)
+    published = theirs.state_dict()
     save_file(published, tmp_path / "coco.safetensors")
     detector = build("mask_rcnn", instances=True, backbone="coco", pretrained=True, weights="coco.safetensors")
     assert torch.equal(detector.heads.box_head.fc7.weight, published["roi_heads.box_head.fc7.weight"])
@@ -94,6 +124,11 @@ def test_mask_rcnn_takes_torchvisions_coco_layout_and_sizes_its_heads(tmp_path):
         == detector.heads.mask_predictor.mask_fcn_logits.out_channels
         == 3
     )
+    anchors = [torch.stack(model.rpn.anchor_generator.cell_anchors) for model in (detector, theirs)]
+    assert torch.equal(*anchors)
+    shares = detector.rate_shares()
+    assert shares[detector.heads.box_head.fc7.weight] == shares[detector.rpn.head.cls_logits.weight] == 0.12
+    assert detector.heads.box_predictor.cls_score.weight not in shares
     with torch.no_grad():
         assert total_loss(detector, noise()[:1], batch(BOXES[:1]).targets()).isfinite()
 

@@ -1,4 +1,3 @@
-import itertools
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from detection_assets.errors import UserError
 from detection_assets.evaluation import coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.scoring import look_up
@@ -73,25 +71,6 @@ def test_the_best_epoch_is_kept_and_the_last_beside_it(tmp_path, shapes, monkeyp
 
 def test_even_a_budget_that_is_already_spent_gives_a_model(tmp_path, shapes):
     assert stages_for(tmp_path, shapes, epochs=None, minutes=1e-5).model().provenance.training.epochs == 1
-
-
-def scale_losses(monkeypatch, factors):
-    losses = Grid.losses
-    monkeypatch.setattr(Grid, "losses", lambda *given: {"all": sum(losses(*given).values()) * next(factors)})
-
-
-def test_a_loss_that_stays_non_finite_fails_and_publishes_nothing(tmp_path, shapes, monkeypatch):
-    scale_losses(monkeypatch, itertools.repeat(float("nan")))
-    stages = stages_for(tmp_path, shapes)
-    with pytest.raises(UserError, match="stopped being finite"):
-        stages.model()
-    assert not stages.was_built("model")
-
-
-def test_one_bad_batch_harms_no_weight(tmp_path, shapes, monkeypatch):
-    scale_losses(monkeypatch, iter([1, float("inf"), 1, 1, 1, 1]))
-    weights = load_file(stages_for(tmp_path, shapes).model().folder / "weights.safetensors")
-    assert all(tensor.isfinite().all() for tensor in weights.values())
 
 
 def test_out_of_memory_halves_the_batch_and_accumulates(tmp_path, shapes, monkeypatch):

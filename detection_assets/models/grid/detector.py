@@ -92,7 +92,8 @@ class Grid(Detector[GridSettings]):
             count = min(INSTANCES_AN_IMAGE, quality.shape[1])
             cell = (quality * torch.rand_like(quality)).topk(count, dim=1).indices.flatten()
             image = torch.arange(len(images), device=images.device).repeat_interleave(count)
-            proposals = Proposals(image, boxes[image, cell].detach(), cell_features[image, cell])
+            sampled_boxes = boxes[image, cell].detach().nan_to_num(0, 0, 0)  # on NaN, `roi_align` crashes the process
+            proposals = Proposals(image, sampled_boxes, cell_features[image, cell])
             is_object = (quality[image, cell] > 0).float()
             losses |= self.instances.losses(maps, proposals, targets, matched_idxs[image, cell], is_object)
         return losses

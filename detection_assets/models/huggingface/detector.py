@@ -79,13 +79,14 @@ class HuggingFace(Detector[HuggingFaceSettings]):
         )
 
     def losses(self, images: Tensor, targets: Targets) -> Losses:
-        """One term, since only the checkpoint's code knows how it weighs its own."""
+        """The checkpoint's own terms, each summed over the decoder's layers."""
         gt_boxes = box_convert(targets.boxes / _extent(images), "xyxy", "cxcywh")
         labels = [
             {"class_labels": classes[valid], "boxes": boxes[valid]}
             for boxes, classes, valid in zip(gt_boxes, targets.classes, targets.valid, strict=True)
         ]
-        return {"total": self.network(pixel_values=(images - self.mean) / self.std, labels=labels).loss.float()}
+        output = self.network(pixel_values=(images - self.mean) / self.std, labels=labels)
+        return _weighted_terms(output.loss, output.loss_dict)
 
     def rate_shares(self) -> dict[Tensor, float]:
         parameters = dict(self.network.named_parameters()) if self.spec.pretrained else {}
@@ -94,6 +95,19 @@ class HuggingFace(Detector[HuggingFaceSettings]):
 
     def class_rows(self) -> dict[str, ClassRows]:
         return {f"network.{name}": ClassRows() for name in self._by_class}
+
+
+def _weighted_terms(total: Tensor, terms: Losses) -> Losses:
+    """The families keep their terms' weights in no common place, but each is the total's derivative by its term."""
+    terms = {name: term for name, term in terms.items() if term.requires_grad}
+    if not terms:
+        return {"total": total.float()}
+    weights = torch.autograd.grad(total, list(terms.values()), retain_graph=True, materialize_grads=True)
+    losses: Losses = {}
+    for (name, term), weight in zip(terms.items(), weights, strict=True):
+        kind = name.removeprefix("loss_").partition("_")[0]  # `loss_giou_aux_3` is `giou`
+        losses[kind] = losses.get(kind, 0) + (weight * term).float()
+    return losses
 
 
 def _extent(images: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 
-from detection_assets.models.backbones import backbone_rate_shares, needs_square_input
+from detection_assets.models.backbones import BACKBONE_RATE, backbone_rate_shares, needs_square_input
 from detection_assets.models.base import ClassRows, Design, Detector, Losses, Targets
 from detection_assets.models.design import ObjectShapes
 from detection_assets.models.detections import Detections
@@ -22,6 +22,7 @@ from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
 from detection_assets.settings.card import ModelCard
 
 MASKS_AN_IMAGE = 12  # sampled at each step
+COCO_ANCHORS = ObjectShapes(sides=[32, 512], aspects=[0.5, 1, 2])
 
 
 class _Features(NamedTuple):
@@ -47,6 +48,7 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
 
     @staticmethod
     def design(settings: MaskRcnnSettings, shapes: ObjectShapes) -> Design:
+        shapes = COCO_ANCHORS if settings.anchors == "coco" else shapes
         spec = MaskRcnnSpec(**settings.model_dump(), object_sides=shapes.sides, object_aspects=shapes.aspects)
         return Design(spec.model_dump(), square_input=spec.backbone != "coco" and needs_square_input(spec.backbone))
 
@@ -107,7 +109,11 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
         return losses
 
     def rate_shares(self) -> dict[Tensor, float]:
-        return backbone_rate_shares(self.backbone, self.spec)
+        if self.spec.backbone != "coco":
+            return backbone_rate_shares(self.backbone, self.spec)
+        untrained = (*self.class_rows(), "attributes.")
+        published = [parameter for name, parameter in self.named_parameters() if not name.startswith(untrained)]
+        return dict.fromkeys(published, BACKBONE_RATE) if self.spec.pretrained else {}
 
     def class_rows(self) -> dict[str, ClassRows]:
         layers = {

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -14,7 +13,7 @@ from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScale
 from torchvision.transforms.v2 import Normalize
 
 from detection_assets.models.backbone_settings import BackboneSpec
-from detection_assets.models.backbones import Backbone, download_error
+from detection_assets.models.backbones import Backbone, download_error, read_weights_file, weights_error
 from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
 from detection_assets.models.nms import MIN_SCORE
 
@@ -92,15 +91,16 @@ def _from_coco(
     )
     body = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet50", weights=None, **frozen)
     model = detection.MaskRCNN(body, 91, rpn_anchor_generator=_anchors(spec, 5), **caps)
-    if start and start.pretrained:
+    if start and start.weights:
+        try:
+            model.load_state_dict(read_weights_file(start.weights))
+        except RuntimeError as error:
+            raise weights_error(start.weights, "coco", str(error)) from None
+    elif start and start.pretrained:
         try:
             published = detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1
-            model.load_state_dict(
-                load_file(start.weights)
-                if start.weights
-                else published.get_state_dict(check_hash=True, weights_only=True)
-            )
-        except Exception as error:  # urllib, safetensors and torch each raise their own
+            model.load_state_dict(published.get_state_dict(check_hash=True, weights_only=True))
+        except Exception as error:  # urllib and torch each raise their own
             raise download_error("coco", error) from None
     for norm in body.modules():
         if isinstance(norm, FrozenBatchNorm2d):
