@@ -24,9 +24,15 @@ from detection_assets.stages import training
 from detection_assets.stages.ingest import FetchSource
 from detection_assets.store import stage
 from detection_assets.store.cache import Cache
-from detection_assets_tests.sequences.episodes import episode, play
+from detection_assets_tests.sequences.episodes import EDITS, PLANNED, episode, play
 
 TRIES = 8  # sequences that are played again for one input, at most
+SETTINGS = [edit for edit in EDITS if edit.startswith("set ")]
+
+
+def steps_of(seed):
+    """The negative seeds change one setting again and again, so that none is left to chance."""
+    return episode(seed) if seed >= 0 else [(SETTINGS[seed], "whole")] * 3
 
 
 def inputs():
@@ -92,14 +98,14 @@ def watched_episode(seed, chances):
         mock.patch.object(Cache, "build", watched_build),
         mock.patch.object(Training, "_existing", watched_existing),
     ):
-        play(episode(seed), seed, Path(home), before_step=lambda number: step.__setitem__(0, number))
+        play(steps_of(seed), seed, Path(home), before_step=lambda number: step.__setitem__(0, number))
 
 
 def first_failure(mutant, chances):
     for seed, step in sorted(chances.items(), key=lambda chance: chance[1])[:TRIES]:
         with tempfile.TemporaryDirectory() as home, dropping(*mutant):
             try:
-                play(episode(seed), seed, Path(home), check_from=step)
+                play(steps_of(seed), seed, Path(home), check_from=step)
             except Exception as error:
                 return f"fails with seed {seed}: {type(error).__name__} {str(error)[:100]}"
     return None
@@ -108,8 +114,8 @@ def first_failure(mutant, chances):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--no-mutants", action="store_true", help="only play the sequences")
+    parser.add_argument("--first-seed", type=int, default=-len(SETTINGS))
+    parser.add_argument("--inputs", nargs="*", help="drop only these, such as Score.val; with none, only play")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     started = time.monotonic()
@@ -124,14 +130,16 @@ if __name__ == "__main__":
             for by_seed in chances.values():
                 by_seed.pop(seed, None)  # its failure would say nothing of a dropped input
             logging.critical(f"Seed {seed} failed", exc_info=error)
-        steps += len(episode(seed))
-        if time.monotonic() - started > 60 * options.minutes:
+        steps += len(steps_of(seed))
+        if seed >= len(PLANNED) - 1 and time.monotonic() - started > 60 * options.minutes:
             print(f"{count} sequences of {steps} steps in all; {failures} failed", flush=True)
             break
     survivors = 0
-    for mutant in [] if options.no_mutants else inputs():
+    by_name = {f"{record.__name__}.{field}": (record, field) for record, field in inputs()}
+    for name in by_name if options.inputs is None else options.inputs:
+        mutant = by_name[name]
         outcome = first_failure(mutant, chances[mutant])
         survivors += outcome is None
         outcome = outcome or f"NOT NOTICED, in {len(chances[mutant])} sequences where it mattered"
-        print(f"Without {mutant[0].__name__}.{mutant[1]}: {outcome}", flush=True)
+        print(f"Without {name}: {outcome}", flush=True)
     sys.exit(1 if failures or survivors else 0)

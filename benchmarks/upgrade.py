@@ -28,11 +28,14 @@ MODELS = {
         "checkpoint": "facebook/detr-resnet-50",
         "image_size": 128,
         "epochs": 1,
+        "masks": False,
         "learning_rate": 1e-6,  # so that it keeps what it knows
     },
     "tuned": {"image_size": 64, "epochs": 1, "channels": 16, "search": {"space": {"seed": [1, 2]}, "trials": 2}},
     "both": {"kind": "ensemble", "members": ["grid", "rcnn"]},
 }
+# That release did not record a search's space, and did not follow a checkpoint's processor.
+RETRAINED = ("tuned", "detr")
 VIEWS = [
     "images",
     "instances",
@@ -54,8 +57,7 @@ def cli(*arguments):
 def answers():
     tables = {view: cli("sql", f"FROM {view}", "--json") for view in VIEWS}
     tables["the champion's detections"] = cli("predict", "d", "new/train", "--json")
-    # That release did not record a search's space, so the search runs again.
-    tables["epochs"] = cli("sql", "FROM epochs WHERE model != 'tuned'", "--json")
+    tables["epochs"] = cli("sql", f"FROM epochs WHERE model NOT IN {RETRAINED}", "--json")
     for name in MODELS:
         tables[f"{name}'s detections"] = cli("predict", "d", "new/train", "--model", name, "--min-score", "0", "--json")
     return {name: pd.DataFrame(json.loads(text)) for name, text in tables.items()}
@@ -96,7 +98,7 @@ if __name__ == "__main__":
         measured(*materialise("*"))
         print("After a run, which passed the old baseline:")
         new = answers()
-        detections = [name for name in old if name.endswith("detections") and not name.startswith("tuned")]
+        detections = [name for name in old if name.endswith("detections") and not name.startswith(RETRAINED)]
         expect(old, new, ["images", "instances", "epochs", *detections])
         for name in ("releases", "metric_history"):
             assert len(old[name].merge(new[name][old[name].columns])) == len(old[name]), name

@@ -58,6 +58,7 @@ class DatasetSettings(SplitSettings, ReadingSettings):
     max_dropped: float = Field(0.05, ge=0, le=1)
     iou_thresholds: list[Annotated[float, Field(gt=0, le=1)]] = Field(list(COCO_IOUS), min_length=1)
     precision_target: float | None = Field(None, gt=0, le=1)
+    max_latency_ms: float | None = Field(None, gt=0)
     gate: Gate = Gate()
     schedule: str | None = None
     timezone: str = "UTC"

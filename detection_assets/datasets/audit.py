@@ -147,7 +147,7 @@ def _class_names(counts: pd.Series, problems: pd.DataFrame) -> Finding:
 
 def _object_sizes(objects: pd.DataFrame, framings: Mapping[str, Framing]) -> Finding:
     offenders: list[dict[str, Any]] = []
-    for model, (size, tile, _) in framings.items():
+    for model, (size, tile, *_) in framings.items():
         share = (object_sides(objects, tile) * size < SMALLEST_SIDE).sum() / max(1, len(objects))
         if share > 0.1:
             # Tiles help where the photos have much more detail than the input keeps.

@@ -12,20 +12,11 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from detection_assets.datasets.limits import MAX_PIXELS
 from detection_assets.errors import UserError
-from detection_assets.geometry.boxes import fit_size
-from detection_assets.geometry.framing import Framing, Window
+from detection_assets.geometry.framing import KEEP_SHAPE, Framing, Resize, Window
 from detection_assets.store.files import HashedFile, reading
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp")
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
-
-# Stored with each model, so that whoever serves it can prepare images in the same way.
-DECODING = {
-    "orientation": "upright, by the EXIF tag",
-    "channels": "RGB; alpha is dropped",
-    "deep_pixels": "more than 8 bits: the image's lowest value becomes 0 and its highest 255",
-    "resize": "the longer side to image_size, bilinear with antialiasing",
-}
 
 
 ImageFile = str | Path | HashedFile  # a hashed one is checked as it is read
@@ -45,6 +36,16 @@ class UnreadableImage(UserError):
     def __init__(self, file: ImageFile, cause: str) -> None:
         super().__init__(f"{file.path if isinstance(file, HashedFile) else file} cannot be read: {cause}.")
         self.cause = cause
+
+
+def decoding(resize: Resize) -> dict[str, str]:
+    """Stored with each model, so that whoever serves it can prepare images in the same way."""
+    return {
+        "orientation": "upright, by the EXIF tag",
+        "channels": "RGB; alpha is dropped",
+        "deep_pixels": "more than 8 bits: the image's lowest value becomes 0 and its highest 255",
+        "resize": f"{resize}, bilinear with antialiasing",
+    }
 
 
 def image_file(image: Any) -> ImageFile:
@@ -77,24 +78,26 @@ def open_image(file: ImageFile) -> Iterator[Image.Image]:
         raise UnreadableImage(file, str(error)) from None
 
 
-def load_image(file: ImageFile, longest: int | None = None) -> tuple[np.ndarray, tuple[int, int]]:
+def load_image(
+    file: ImageFile, longest: int | None = None, resize: Resize = KEEP_SHAPE
+) -> tuple[np.ndarray, tuple[int, int]]:
     """Upright (height, width, 3) uint8 pixels, scaled to a `longest` side, and the unscaled (width, height)."""
     with open_image(file) as stored:
         original = _upright_size(stored)
         # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size, rounded up to whole pixels.
         # With twice the wanted size left, the result is close to that of a plain resize.
-        drafted = stored.draft(None, fit_size(*stored.size, 2 * longest)) if longest else None
+        drafted = stored.draft(None, resize.size(*stored.size, 2 * longest)) if longest else None
         window = drafted[1] if drafted and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1 else None
         ImageOps.exif_transpose(stored, in_place=True)
         image = _to_rgb(stored)
         if longest:
-            image = image.resize(fit_size(*original, longest), Image.Resampling.BILINEAR, box=window)
+            image = image.resize(resize.size(*original, longest), Image.Resampling.BILINEAR, box=window)
         return np.array(image), original
 
 
 def load_views(file: ImageFile, framing: Framing) -> tuple[list[tuple[np.ndarray, Window]], tuple[int, int]]:
     """The pixels of each window that a network sees, and the image's unscaled (width, height)."""
-    pixels, size = load_image(file, None if framing.tile else framing.image_size)
+    pixels, size = load_image(file, None if framing.tile else framing.image_size, framing.resize)
     if not framing.tile:
         return [(pixels, (0, 0, *size))], size
     image = Image.fromarray(pixels)

@@ -1,6 +1,7 @@
 """Which parts of an image a network sees: the whole, or overlapping tiles as well."""
 
 import math
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,24 +13,56 @@ Window = tuple[int, int, int, int]  # xyxy, in the original image
 _EDGE = 0.01  # of a tile: a box that ends this near its edge may go on beyond it
 
 
+@dataclass(frozen=True)
+class Resize:
+    """How an image is brought to a network's size. By default it keeps its shape, and is then padded."""
+
+    multiple: int | None = None  # each side is resized down to a multiple of this, and nothing is padded
+    shorter_share: float = 1.0  # the shorter side's limit, as a share of the longer side's
+    stretch: bool = False  # to a square
+
+    def size(self, width: int, height: int, longest: int) -> tuple[int, int]:
+        """The new (width, height), where the longer side may be `longest`."""
+        if not self.multiple:
+            return fit_size(width, height, longest)
+        scale = min(longest / max(width, height), longest * self.shorter_share / min(width, height))
+        sides = (longest, longest) if self.stretch else (width * scale, height * scale)
+        width, height = (max(int(side + 1e-6) // self.multiple, 1) * self.multiple for side in sides)
+        return width, height
+
+    def __str__(self) -> str:
+        if self.stretch:
+            return "each side to image_size"
+        if not self.multiple:
+            return "the longer side to image_size"
+        limits = f"the longer side within image_size, and the shorter within {self.shorter_share:.4g} of that"
+        return f"{limits}, each down to a multiple of {self.multiple}"
+
+
+KEEP_SHAPE = Resize()
+
+
 class Framing(NamedTuple):
     image_size: int  # the longer side of the network's input
     tile: int | None = None  # a tile's side, in the original image's pixels
     overlap: float = 0.25  # the least share of a tile's side that its neighbour also covers
+    resize: Resize = KEEP_SHAPE
 
     @property
     def name(self) -> str:
-        return "-".join(map(str, self)) if self.tile else str(self.image_size)
+        tiling = (self.tile, self.overlap) if self.tile else ()
+        resizing = astuple(self.resize) if self.resize.multiple else ()
+        return "-".join(map(str, (self.image_size, *tiling, *resizing)))
 
     def views(self, width: int, height: int) -> list[tuple[Window, tuple[int, int]]]:
         """Each window, and the (width, height) that it is resized to. Tiles come with the whole, for large objects."""
-        whole = (0, 0, width, height), fit_size(width, height, self.image_size)
+        whole = (0, 0, width, height), self.resize.size(width, height, self.image_size)
         if not self.tile:
             return [whole]
         tile_width = min(self.tile, width)
         tile_height = min(self.tile, height)
         longest = max(1, round(max(tile_width, tile_height) * self.image_size / self.tile))
-        size = fit_size(tile_width, tile_height, longest)
+        size = self.resize.size(tile_width, tile_height, self.image_size if self.resize.stretch else longest)
         tiles = [
             ((x, y, x + tile_width, y + tile_height), size) for y in self._starts(height) for x in self._starts(width)
         ]

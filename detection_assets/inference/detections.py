@@ -55,7 +55,7 @@ def detect(
     tables = []
     sources = []  # each row's place in `pictures`
     for shape, positions in by_shape.items():
-        batch_size = max(1, _BATCH_PIXELS // (shape[0] * shape[1]))
+        batch_size = max(1, _BATCH_PIXELS // (shape[0] * shape[1])) if card.batches_images else 1
         for start in range(0, len(positions), batch_size):
             batch_positions = np.array(positions[start : start + batch_size])
             batch = [pictures[position] for position in batch_positions]
@@ -123,4 +123,15 @@ def _table(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequen
         names = np.array(card.attributes, dtype=object)
         columns["attributes"] = np.fromiter((names[row].tolist() for row in present), object)
         columns["attribute_scores"] = np.fromiter(scores, object)
-    return pd.DataFrame(columns, copy=False)
+    table = pd.DataFrame(columns, copy=False)
+    if card.boxes_from_masks and detections.mask is not None:
+        return fit_boxes_to_masks(table, np.array([picture.size for picture in pictures])[detections.image])
+    return table
+
+
+def fit_boxes_to_masks(detections: pd.DataFrame, sizes: np.ndarray) -> pd.DataFrame:
+    """Each box becomes its mask's extent, unless that is empty. `sizes` holds each row's image's width and height."""
+    masks = zip(detections.rle, sizes.tolist(), strict=True)
+    extents, areas = rle.measure([rle.as_coco(mask, height, width) for mask, (width, height) in masks])
+    boxes = np.where(areas[:, None] > 0, extents, detections[XYXY].to_numpy(float))
+    return detections.assign(**dict(zip(XYXY, boxes.T, strict=True)))

@@ -1,9 +1,9 @@
 """The settings of the kinds that stand on a backbone."""
 
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, ValidationInfo, model_validator
 
 from detection_assets.settings.base import Location
 from detection_assets.settings.models import ModelSettings
@@ -19,6 +19,25 @@ PRESETS = {
     "medium": Preset("convnext_atto.d2_in1k", 96),
     "large": Preset("convnext_tiny.in12k_ft_in1k", 128),
 }
+
+
+def _anchored(name: str, info: ValidationInfo) -> str:
+    folder = Path(info.context or ".", Path(name).expanduser())
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+Checkpoint = Annotated[str, AfterValidator(_anchored)]  # a name on the Hugging Face Hub, or a folder
+SegmenterSize = Annotated[
+    int, Field(ge=256, le=1024, multiple_of=128, description="The side at which the segmenter sees an image.")
+]
+
+
+def checkpoint_files(**checkpoints: str | None) -> dict[str, list[Path]]:
+    """The files of those that are folders, by setting."""
+    folders = {setting: Path(name) for setting, name in checkpoints.items() if name and Path(name).is_absolute()}
+    return {
+        setting: sorted([*folder.glob("*.json"), *folder.glob("*.safetensors")]) for setting, folder in folders.items()
+    }
 
 
 class BackboneSpec(BaseModel):

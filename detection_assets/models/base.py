@@ -1,7 +1,7 @@
 """What the training loop and the predictor ask of a detector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detection_assets.geometry.framing import KEEP_SHAPE, Resize
 from detection_assets.models.design import ObjectShapes
 from detection_assets.models.detections import Detections
 from detection_assets.settings.card import ModelCard
@@ -31,6 +32,21 @@ class Objects(NamedTuple):
     attributes_known: Tensor
 
 
+class Origin(NamedTuple):
+    """A batch before augmentation, and where each augmented pixel came from."""
+
+    images: Tensor  # (images, height, width, 3) uint8
+    sizes: Tensor  # each one's width and height, without its padding
+    grid: Tensor  # (augmented images, height, width, xy), for `grid_sample` on the images stacked as one tall one
+
+    def warp(self, maps: Tensor, stride: int) -> Tensor:
+        """Move (images, channels, …) feature maps of that `stride` as the pixels were moved. Padding gets zeros."""
+        tall = maps.float().transpose(0, 1).flatten(1, 2)[None]
+        grid = self.grid[:, stride // 2 :: stride, stride // 2 :: stride]
+        warped = functional.grid_sample(tall, grid.flatten(0, 1)[None], align_corners=False)
+        return warped[0].unflatten(1, grid.shape[:2]).transpose(0, 1)
+
+
 @dataclass(frozen=True)
 class Targets:
     """A batch's labels, padded to (images, objects, …), in input pixels."""
@@ -40,13 +56,17 @@ class Targets:
     frames: Tensor  # where each mask's corners lie: unclipped, and with x1 > x2 when flipped
     rows: Tensor  # into `objects`
     objects: Objects
+    sizes: Tensor  # the width and height, from the top left, outside which an image is all padding
+    origin: Origin | None = None
 
     @property
     def classes(self) -> Tensor:
         return self.objects.classes[self.rows]
 
-    def of_images(self, images: slice) -> Self:
-        return replace(self, **{name: getattr(self, name)[images] for name in ("boxes", "valid", "frames", "rows")})
+    def of_images(self, images: slice | list[int]) -> Self:
+        by_image = ("boxes", "valid", "frames", "rows", "sizes")
+        origin = self.origin and self.origin._replace(grid=self.origin.grid[images])
+        return replace(self, origin=origin, **{name: getattr(self, name)[images] for name in by_image})
 
     def masks_in(self, images: Tensor, gt_idxs: Tensor, windows: Tensor, side: int) -> Tensor:
         """The masks of the objects at (images, gt_idxs), each seen through an xyxy window, as (n, side, side)."""
@@ -74,6 +94,10 @@ class Design:
 
     network: dict[str, Any] = field(default_factory=dict)  # JSON values, from which the detector is built
     square_input: bool = False  # images are padded to `image_size` squared, and not to a multiple of 32
+    resize: Resize = KEEP_SHAPE
+    image_size: int | None = None  # in place of the one that the settings or the data suggest
+    max_detections: int | None = None  # likewise
+    batches_images: bool = True  # in prediction; off where one image can take gigabytes
 
 
 class ClassRows(NamedTuple):
@@ -105,6 +129,9 @@ class Detector(nn.Module, ABC, Generic[SettingsT]):
         """What the card must record for `__init__` to build this network."""
         return Design()
 
+    def prepare(self, start: SettingsT | None, examples: Iterable[tuple[Tensor, Targets]]) -> None:
+        """Called before the first step. `examples` are a few unaugmented training images of each class, singly."""
+
     @abstractmethod
     def losses(self, images: Tensor, targets: Targets) -> Losses:
         """The terms of the batch's loss, in float32 even under autocast."""
@@ -117,6 +144,11 @@ class Detector(nn.Module, ABC, Generic[SettingsT]):
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> CellTargets | None:
         """None for a kind without a grid. `shape` is the input's height and width."""
         return None
+
+    @property
+    def may_refine_boxes(self) -> bool:
+        """Whether its masks' extents should replace its boxes, if they are better on val."""
+        return False
 
     def rate_shares(self) -> dict[Tensor, float]:
         """The parameters that learn at other than the full rate."""

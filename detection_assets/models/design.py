@@ -7,7 +7,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.images import DECODING
+from detection_assets.datasets.images import decoding
 from detection_assets.datasets.profile import framing_for, object_sides
 from detection_assets.geometry.boxes import round_up
 from detection_assets.settings.card import ModelCard
@@ -47,7 +47,6 @@ def design_card(settings: ModelSettings, train: Dataset) -> tuple[ModelCard, Obj
         attributes=[name for name in train.attribute_ids if name in attributes],
         classes_with_attributes=sorted(set(with_attributes.class_name)),
         max_detections=max(100, round_up(2 * objects.image_id.value_counts().max(), 100)),
-        decoding=DECODING,
     )
     shapes = ObjectShapes.of(objects, image_size, settings.tile)
     return with_network(card, settings, shapes), shapes
@@ -55,5 +54,6 @@ def design_card(settings: ModelSettings, train: Dataset) -> tuple[ModelCard, Obj
 
 def with_network(card: ModelCard, settings: ModelSettings, shapes: ObjectShapes) -> ModelCard:
     """The card, with the network that sized `settings` describe."""
-    design = settings.detector().design(settings, shapes)
-    return card.model_copy(update={"network": design.network, "square_input": design.square_input})
+    design = settings.detector().design(settings.model_copy(update={"masks": card.masks}), shapes)
+    changes = {name: value for name, value in vars(design).items() if value is not None}
+    return card.model_copy(update=changes | {"decoding": decoding(design.resize)})

@@ -1,10 +1,16 @@
 """Small pieces that several detectors use."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from detection_assets.models.base import Targets
+from detection_assets.models.detections import Detections
+
+WINDOW_MARGIN = 0.15  # lets a mask make up for a box that is a little tight
+CROPPED_MASK_SIDE = 128
 
 
 def conv(
@@ -26,6 +32,28 @@ def paired_iou(first: Tensor, second: Tensor) -> Tensor:
 def _area(start: Tensor, end: Tensor) -> Tensor:
     sides = (end - start).clamp(min=0)
     return sides[..., 0] * sides[..., 1]
+
+
+def extent_of(images: Tensor) -> Tensor:
+    """Their width and height."""
+    return torch.stack([images.new_full((), images.shape[3]), images.new_full((), images.shape[2])])
+
+
+def mask_windows(boxes: Tensor) -> Tensor:
+    margin = (boxes[:, 2:] - boxes[:, :2]) * WINDOW_MARGIN + 1
+    return torch.cat([boxes[:, :2] - margin, boxes[:, 2:] + margin], dim=1)
+
+
+def with_masks(detections: Detections[Tensor], logits: Tensor, extent: Tensor) -> Detections[Tensor]:
+    """Crop (detections, rows, columns) `logits`, which cover whole images of `extent`, to a window around each box."""
+    side = CROPPED_MASK_SIDE
+    windows = mask_windows(detections.box)
+    steps = (torch.arange(side, device=windows.device) + 0.5) / side
+    points = windows[:, :2, None] + (windows[:, 2:, None] - windows[:, :2, None]) * steps
+    xs, ys = (2 * points / extent[:, None] - 1).unbind(1)
+    grid = torch.stack([xs[:, None, :].expand(-1, side, -1), ys[:, :, None].expand(-1, -1, side)], dim=-1)
+    cropped = functional.grid_sample(logits[:, None].float(), grid, padding_mode="border", align_corners=False)
+    return replace(detections, mask=cropped[:, 0].sigmoid(), mask_window=windows)
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:

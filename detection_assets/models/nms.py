@@ -38,14 +38,16 @@ def _suppress_in_onnx(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int)
     """ONNX's operator takes a whole batch. Classes are moved apart so that they never suppress each other."""
     apart = boxes + (labels * (boxes.max() - boxes.min() + 1))[..., None]
     options = torch.tensor([limit]), torch.tensor([NMS_IOU]), torch.tensor([MIN_SCORE])
+    count = rows_where(scores > MIN_SCORE).shape[0]  # a size that the exporter knows to depend on the data
     chosen = torch.onnx.ops.symbolic(
-        "NonMaxSuppression", (apart, scores[:, None], *options), dtype=torch.int64, shape=(_unknown_count(scores), 3)
+        "NonMaxSuppression", (apart, scores[:, None], *options), dtype=torch.int64, shape=(count, 3)
     )
     return chosen[:, 0], chosen[:, 2]
 
 
-def _unknown_count(scores: Tensor) -> int:
-    """A size that the exporter knows to depend on the data."""
-    count = (scores > MIN_SCORE).nonzero().shape[0]
-    torch._check(count > 1)  # spares the tracer PyTorch's special cases for 0 and 1; the graph handles both
-    return count
+def rows_where(condition: Tensor) -> Tensor:
+    """`nonzero`, in a form that can be exported."""
+    rows = condition.nonzero()
+    if torch.onnx.is_in_onnx_export():
+        torch._check(rows.shape[0] > 1)  # spares the tracer PyTorch's special cases for 0 and 1; the graph handles both
+    return rows

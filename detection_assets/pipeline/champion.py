@@ -1,7 +1,7 @@
 """Judging a dataset's new models against the one in service, and keeping that one's thresholds and ids up to date."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import look_up
@@ -12,7 +12,7 @@ from detection_assets.release.bundle import Bundle
 from detection_assets.release.judge import Judgement, judge
 from detection_assets.release.model import now
 from detection_assets.stages.evaluation import Evaluation, Predict, Predictions
-from detection_assets.stages.export import ExportFacts
+from detection_assets.stages.export import ExportFacts, TimeServing
 from detection_assets.stages.reports import PAGE_FILE
 from detection_assets.state.history import History
 from detection_assets.state.registry import Decision, Registry, Reign, Release, bundle_name
@@ -20,6 +20,8 @@ from detection_assets.store.fingerprints import fingerprint
 from detection_assets.store.stage import Artifact
 
 logger = logging.getLogger(__name__)
+
+_NO_MASKS = "it has no masks, which the champion's users get"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,10 @@ def promote_best(dataset: DatasetPipeline) -> list[Release]:
     challengers = [_challenger(pipeline) for pipeline in pipelines if pipeline.was_built("export")]
     with registry.deciding():
         _check_releases(registry)
-        decisions = _decide(registry, _unjudged(registry, challengers))
+        slow = _slow_champion(dataset, registry)
+        reigns = [] if slow else registry.reigns()
+        contenders = _replacements(challengers, slow) if slow else challengers
+        decisions = _decide(registry, reigns, _unjudged(registry, reigns, contenders))
         registry.record(decisions)
         updates = _update_champion(dataset, registry)
         registry.record(updates)
@@ -60,7 +65,38 @@ def _challenger(pipeline: ModelPipeline) -> _Challenger:
     obstacles = [verdict.message for verdict in pipeline.gate(evaluation) if not verdict.passed]
     if not export.facts.verified:
         obstacles = ["its ONNX export does not give PyTorch's detections"]
+    obstacles += _slowness(pipeline.dataset, f"{pipeline.name}/latency", Bundle.open(export.folder, export.manifest))
     return _Challenger(pipeline, evaluation, export, obstacles)
+
+
+def _slowness(dataset: DatasetPipeline, name: str, bundle: Bundle) -> list[str]:
+    """The obstacle, if the bundle is slower than the dataset allows. Its timing is kept under the asset `name`."""
+    if not (limit := dataset.settings.max_latency_ms):
+        return []
+    stage = TimeServing(bundle, dataset.splits().subset("val", "anonymous"))
+    latency_ms = dataset.cache.build(name, stage).facts.latency_ms
+    return [f"it takes {latency_ms:.1f} ms an image, and `max_latency_ms` is {limit:g}"] if latency_ms > limit else []
+
+
+def _slow_champion(dataset: DatasetPipeline, registry: Registry) -> Bundle | None:
+    if not (dataset.settings.max_latency_ms and (release := registry.champion())):
+        return None
+    champion = registry.open(release)
+    if not (slowness := _slowness(dataset, "champion/latency", champion)):
+        return None
+    logger.warning(f"The champion is too slow: {slowness[0]}. It serves until a model is fast enough")
+    return champion
+
+
+def _replacements(challengers: list[_Challenger], champion: Bundle) -> list[_Challenger]:
+    """The others, who need not beat a champion that is too slow, but must still have its masks."""
+    others = [challenger for challenger in challengers if challenger.version != champion.model.version]
+    return [
+        replace(challenger, obstacles=[*challenger.obstacles, _NO_MASKS])
+        if champion.model.card.masks and not challenger.evaluation.model.card.masks
+        else challenger
+        for challenger in others
+    ]
 
 
 def _check_releases(registry: Registry) -> None:
@@ -72,10 +108,10 @@ def _check_releases(registry: Registry) -> None:
         logger.warning(f"{registry.folder(lineage[-2])} is damaged, so a rollback would fail. Restore it from a backup")
 
 
-def _unjudged(registry: Registry, challengers: list[_Challenger]) -> list[_Challenger]:
+def _unjudged(registry: Registry, reigns: list[Reign], challengers: list[_Challenger]) -> list[_Challenger]:
     """A version is compared once. One that never got so far is looked at again when its obstacles change."""
     releases = registry.releases()
-    compared = {release.version for release in releases if not release.floors} if registry.champion() else set()
+    compared = {release.version for release in releases if not release.floors} if reigns else set()
     held_back = {(release.model, release.version, release.floors) for release in releases}
     return [
         challenger
@@ -85,9 +121,8 @@ def _unjudged(registry: Registry, challengers: list[_Challenger]) -> list[_Chall
     ]
 
 
-def _decide(registry: Registry, challengers: list[_Challenger]) -> list[Release]:
+def _decide(registry: Registry, reigns: list[Reign], challengers: list[_Challenger]) -> list[Release]:
     """The rejections, then the promotion if there is one. Its bundle is kept before it is recorded."""
-    reigns = registry.reigns()
     decisions = []
     fit = []
     for challenger in challengers:
@@ -96,7 +131,10 @@ def _decide(registry: Registry, challengers: list[_Challenger]) -> list[Release]
         else:
             fit.append(challenger)
     judged = [
-        (challenger, _compare(registry, reigns[-1], challenger, len(fit)) if reigns else _first(challenger))
+        (
+            challenger,
+            _compare(registry, reigns[-1], challenger, len(fit)) if reigns else _unopposed(registry, challenger),
+        )
         for challenger in fit
     ]
     better = [pair for pair in judged if pair[1].better]
@@ -110,10 +148,11 @@ def _decide(registry: Registry, challengers: list[_Challenger]) -> list[Release]
     return decisions
 
 
-def _first(challenger: _Challenger) -> Judgement:
+def _unopposed(registry: Registry, challenger: _Challenger) -> Judgement:
     metrics = challenger.evaluation.table()
     ap = look_up(metrics[metrics.split == "val"], "coco_box_ap") or 0
-    return Judgement(True, ap, f"there was no champion, and it passes the gate, with val box AP {ap:.3f}")
+    vacancy = "the champion is too slow" if registry.champion() else "there was no champion"
+    return Judgement(True, ap, f"{vacancy}, and it passes the gate, with val box AP {ap:.3f}")
 
 
 def _compare(registry: Registry, reign: Reign, challenger: _Challenger, challengers: int) -> Judgement:
@@ -121,7 +160,7 @@ def _compare(registry: Registry, reign: Reign, challenger: _Challenger, challeng
     model = challenger.evaluation.model
     champion = registry.open(reign.release).model
     if champion.card.masks and not model.card.masks:
-        return Judgement(False, 0, "it has no masks, which the champion's users get")
+        return Judgement(False, 0, _NO_MASKS)
     # The best epoch was picked on these very images, which flatters it. The last epoch was not.
     ours = challenger.evaluation.predictions
     if model.at_last_epoch().last_epoch:

@@ -4,15 +4,20 @@ Tracing takes most of the time, so it is done once for an architecture, and each
 """
 
 import logging
+import math
 import warnings
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir
 import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
+from onnxscript import opset18
 from onnxscript.optimizer import optimize
 from torch import Tensor, nn
 
-from detection_assets.inference.predictor import ONNX_FILE, WEIGHTS_FILE
+from detection_assets.inference.predictor import ONNX_FILE, WEIGHTS_FILE, onnx_engine
 from detection_assets.inference.torch_engine import as_input, load_detector
 from detection_assets.models.base import Detector
 from detection_assets.models.folding import fold_norms
@@ -42,7 +47,16 @@ def trace_graph(card: ModelCard, path: Path) -> str | None:
         if isinstance(error.__cause__, MemoryError | OSError):  # a fault of the moment
             raise
         return f"PyTorch's exporter failed on it ({type(error.__cause__ or error).__name__})"
-    return None
+    return None if _runs_on_another_shape(card, path) else "its ONNX graph takes only the shape that it was traced on"
+
+
+def _runs_on_another_shape(card: ModelCard, graph: Path) -> bool:
+    """The exporter fixes a size without a word, where a network takes it as a plain number."""
+    try:
+        onnx_engine(graph)(np.zeros((1, *_example_shape(card, 5, 4), 3), np.uint8))
+    except (Fail, InvalidArgument, RuntimeException):
+        return False
+    return True
 
 
 def write_onnx(folder: Path, graph: Path) -> None:
@@ -57,15 +71,22 @@ def write_onnx(folder: Path, graph: Path) -> None:
     onnx_ir.save(model, folder / ONNX_FILE)
 
 
+def _example_shape(card: ModelCard, rows: int, columns: int) -> tuple[int, int]:
+    unit = math.lcm(STRIDE, card.resize.multiple or 1)
+    return card.input_shape(rows * unit, columns * unit)
+
+
+def _all_true(conditions: Any) -> Any:
+    """transformers' checks of shapes use this operator, for which the exporter has nothing."""
+    numbers: Any = opset18.Cast(conditions, to=onnx_ir.DataType.INT32)
+    return opset18.Cast(opset18.ReduceMin(numbers, keepdims=False), to=onnx_ir.DataType.BOOL)
+
+
 def _trace(served: _Served) -> onnx_ir.Model:
     """Unoptimised, so that each weight still stands under its own name."""
     card = served.detector.card
-    if card.square_input:
-        shape = (card.image_size, card.image_size)
-        dynamic_axes = [0]
-    else:
-        shape = (7 * STRIDE, 9 * STRIDE)  # the exporter takes a size of 1, or two equal sizes, as fixed
-        dynamic_axes = [0, 1, 2]
+    shape = _example_shape(card, 7, 9)  # the exporter takes a size of 1, or two equal sizes, as fixed
+    dynamic_axes = [0] if card.square_input else [0, 1, 2]
     example = torch.zeros(2, *shape, 3, dtype=torch.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -75,6 +96,7 @@ def _trace(served: _Served) -> onnx_ir.Model:
             input_names=["images"],
             output_names=list(served.detector(as_input(example)).outputs()),
             dynamic_shapes=(dict.fromkeys(dynamic_axes, torch.export.Dim.DYNAMIC),),
+            custom_translation_table={torch.ops.aten._is_all_true.default: _all_true},
             optimize=False,
             verbose=False,
         )

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from detection_assets.errors import UserError
 from detection_assets.geometry.boxes import round_up
-from detection_assets.geometry.framing import Framing
+from detection_assets.geometry.framing import KEEP_SHAPE, Framing, Resize
 
 CARD_FILE = "card.json"
 CARD_FORMAT = 2
@@ -53,21 +53,26 @@ class ModelCard(Card):
 
     image_size: int
     square_input: bool = False
+    resize: Resize = KEEP_SHAPE
     tile: int | None = None
     tile_overlap: float = 0.25
     tta: list[TtaPass] = []
     attribute_thresholds: list[float] = []
+    batches_images: bool = True
+    boxes_from_masks: bool = False  # each box is replaced by its mask's extent
     decoding: dict[str, str] = {}
     network: dict[str, Any] = {}  # the kind's own record of how to build it
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.image_size, self.tile, self.tile_overlap)
+        return Framing(self.image_size, self.tile, self.tile_overlap, self.resize)
 
     def input_shape(self, height: int, width: int) -> tuple[int, int]:
         """The shape to which a resized image is padded, on the right and below, with `PAD_VALUE`."""
         if self.square_input:
             return self.image_size, self.image_size
+        if self.resize.multiple:
+            return height, width
         return round_up(height, STRIDE), round_up(width, STRIDE)
 
 

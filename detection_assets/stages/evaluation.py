@@ -41,7 +41,7 @@ class Predict(Stage[PredictionFacts]):
         if len(images):
             predictor = self.model.predictor(work.placement.device)
             detections = predictor.predict_listed(images, min_score=0).merge(images[["image_id", "split"]])
-            latency_ms = _latency_ms(predictor, images)
+            latency_ms = median_latency_ms(predictor, images, min_score=0)
         tables.write_table(work.folder / "predictions.parquet", detections, tables.PREDICTIONS)
         tables.write_table(work.folder / "images.parquet", images, tables.ASSIGNMENTS)
         return PredictionFacts(
@@ -129,11 +129,11 @@ class Evaluation:
         return self.artifact.table("metrics")
 
 
-def _latency_ms(predictor: Predictor, images: pd.DataFrame) -> float:
+def median_latency_ms(predictor: Predictor, images: pd.DataFrame, *, min_score: float | None) -> float:
     """The median time from one image's file to its detections."""
     times = []
     for row in range(min(len(images), 5)):
         started = time.perf_counter()
-        predictor.predict_listed(images[row : row + 1], min_score=0)
+        predictor.predict_listed(images[row : row + 1], min_score=min_score)
         times.append(1000 * (time.perf_counter() - started))
     return statistics.median(times)

@@ -6,10 +6,11 @@ from typing import Any, Literal, Self
 
 from detection_assets.inference.predictor import Predictor
 from detection_assets.models.kinds import settings_class
-from detection_assets.release.bundle import calibrate
+from detection_assets.release.bundle import Bundle, calibrate
 from detection_assets.release.model import TrainedModel
 from detection_assets.release.parity import compare_engines
 from detection_assets.settings.card import Calibration, ModelCard, network_folders
+from detection_assets.stages import evaluation
 from detection_assets.stages.subsets import Subset
 from detection_assets.store.stage import Artifact, Facts, Stage, Workspace
 
@@ -30,8 +31,9 @@ class TraceGraph(Stage[GraphFacts]):
 
     @classmethod
     def of(cls, card: ModelCard) -> Self:
-        outside_the_graph: dict[str, list[Any]] = {"tta": [], "attribute_thresholds": [], "classes_with_attributes": []}
-        code_versions = {name: version(name) for name in ("torch", "torchvision", "timm")}
+        outside_the_graph: dict[str, Any] = {"tta": [], "attribute_thresholds": [], "classes_with_attributes": []}
+        outside_the_graph["boxes_from_masks"] = False
+        code_versions = {name: version(name) for name in ("torch", "torchvision", "timm", "transformers")}
         code_versions[card.kind] = str(settings_class(card.kind).revision)
         return cls(card.model_copy(update=outside_the_graph), code_versions)
 
@@ -79,3 +81,19 @@ class Export(Stage[ExportFacts]):
             agreement=parity.agreement,
             ap_difference=parity.ap_difference,
         )
+
+
+class LatencyFacts(Facts):
+    latency_ms: float
+
+
+@dataclass(frozen=True)
+class TimeServing(Stage[LatencyFacts]):
+    """A bundle as `predict` runs it by default: through ONNX if it has that form, and at its own thresholds."""
+
+    bundle: Bundle
+    val: Subset
+
+    def run(self, work: Workspace) -> LatencyFacts:
+        predictor = Predictor(self.bundle.folder)
+        return LatencyFacts(latency_ms=evaluation.median_latency_ms(predictor, self.val.images(), min_score=None))

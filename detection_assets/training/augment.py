@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from detection_assets.inference.torch_engine import as_input
-from detection_assets.models.base import LEAST_VISIBLE, Targets
+from detection_assets.models.base import LEAST_VISIBLE, Origin, Targets
 from detection_assets.settings.card import PAD_VALUE
 from detection_assets.training.train_set import Batch
 
@@ -26,31 +27,57 @@ class Canvas(NamedTuple):
 
 
 def augment(
-    batch: Batch, kinds: Collection[str], mosaic_share: Tensor, canvas: Canvas | None = None
+    batch: Batch, kinds: Collection[str], mosaic_share: Tensor, canvas: Canvas | None = None, *, shifts: bool = True
 ) -> tuple[Tensor, Targets]:
     """The batch's images as a detector takes them, (images, 3, height, width) from 0 to 255, and their targets.
 
     `mosaic_share` is a scalar: the chance that a canvas shows four images. Without `canvas`, the size is the batch's.
+    Without `shifts`, an image that is at most flipped stays at the top left, with its very pixels.
     """
-    images = as_input(batch.images)
-    targets = batch.targets()
-    if set(kinds) - {"colour"}:
-        canvas = canvas or Canvas(images.shape[2], images.shape[3])
+    if not (shifts or {"mosaic", "zoom"} & set(kinds)):
+        images, targets = _flip(as_input(batch.images), batch.targets(), kinds)
+    elif set(kinds) - {"colour"}:
+        canvas = canvas or Canvas(batch.images.shape[1], batch.images.shape[2])
         if "mosaic" not in kinds:
             mosaic_share = torch.zeros_like(mosaic_share)
-        images, targets = _rearrange(images, batch.sizes, targets, kinds, mosaic_share, canvas)
+        images, targets = _rearrange(batch, kinds, mosaic_share, canvas)
+    else:
+        images = as_input(batch.images)
+        targets = replace(batch.targets(), origin=_unmoved(batch))
     if "colour" in kinds:
         return _recolour(images), targets
     return images.contiguous(memory_format=torch.channels_last), targets
 
 
-def _rearrange(
-    images: Tensor, sizes: Tensor, targets: Targets, kinds: Collection[str], mosaic_share: Tensor, canvas: Canvas
-) -> tuple[Tensor, Targets]:
-    """Each canvas is cut into four tiles, which show four of the batch's images. Without mosaic, three are empty.
+def _unmoved(batch: Batch) -> Origin:
+    count, height, width, _ = batch.images.shape
+    identity = torch.eye(2, 3, device=batch.images.device)[None]
+    grid = functional.affine_grid(identity, [1, 1, count * height, width], align_corners=False)
+    return Origin(batch.images, batch.sizes, grid.view(count, height, width, 2))
 
-    `sizes` is (images, 2): each image's width and height without its padding. `images` is overwritten.
-    """
+
+def _flip(images: Tensor, targets: Targets, kinds: Collection[str]) -> tuple[Tensor, Targets]:
+    """Each image within its own size. Its padding is left undefined."""
+    frames = targets.frames.clone()
+    for axis, kind in enumerate(("flip", "flip_vertical")):
+        if kind in kinds:
+            flipped = torch.rand(len(images), 1, device=images.device) < 0.5
+            sides = targets.sizes[:, axis, None]
+            places = torch.arange(images.shape[3 - axis], device=images.device)
+            sources = torch.where(flipped, (sides.long() - 1 - places).clamp(min=0), places)
+            images = images.take_along_dim(sources[:, None].unsqueeze(2 + axis), dim=3 - axis)
+            edges = frames[..., axis::2]
+            frames[..., axis::2] = torch.where(flipped[..., None], sides[..., None] - edges, edges)
+    top_left = torch.minimum(frames[..., :2], frames[..., 2:])
+    bottom_right = torch.maximum(frames[..., :2], frames[..., 2:])
+    return images, replace(targets, boxes=torch.cat([top_left, bottom_right], dim=-1), frames=frames)
+
+
+def _rearrange(batch: Batch, kinds: Collection[str], mosaic_share: Tensor, canvas: Canvas) -> tuple[Tensor, Targets]:
+    """Each canvas is cut into four tiles, which show four of the batch's images. Without mosaic, three are empty."""
+    images = as_input(batch.images)
+    targets = batch.targets()
+    sizes = batch.sizes
     count, _, height, width = images.shape
     device = images.device
 
@@ -122,6 +149,8 @@ def _rearrange(
         frames=frames.flatten(1, 2),
         rows=targets.rows[sources].flatten(1, 2),
         objects=targets.objects,
+        sizes=canvas_size.expand(count, 2),
+        origin=Origin(batch.images, sizes, grid),
     )
 
 

@@ -111,7 +111,7 @@ def train(
             if ap is not None and ap >= state.best_ap:
                 state.best_ap = ap
                 state.best_epoch = len(state.epochs) + 1
-                best = _copied(stepper.averaged)
+                best = _copied(stepper)
             _end_epoch(state, feed, ap)
         state.seconds = time.monotonic() - origin
         if saving:
@@ -122,8 +122,8 @@ def train(
     state.losses.check_whole(state.step, settings.learning_rate)
     if stepper.pieces > 1:
         logger.info(f"Each batch was cut into {stepper.pieces} parts to fit in the GPU's memory")
-    last = _copied(stepper.averaged)
-    stepper.averaged.load_state_dict(best)
+    last = stepper.averaged.state_dict() | _copied(stepper)
+    stepper.averaged.load_state_dict(best, strict=False)
     return Trained(stepper.averaged, last, state)
 
 
@@ -152,5 +152,5 @@ def _end_epoch(state: TrainingState, feed: Feed, ap: float | None) -> None:
     state.losses.start_epoch()
 
 
-def _copied(detector: Detector) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in detector.state_dict().items()}
+def _copied(stepper: Stepper) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in stepper.learnt(stepper.averaged).items()}

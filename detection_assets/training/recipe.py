@@ -10,16 +10,17 @@ from pathlib import Path
 import pandas as pd
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.evaluation import attributes, coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.matching import match
-from detection_assets.inference.detections import detect
+from detection_assets.inference.detections import detect, fit_boxes_to_masks
 from detection_assets.inference.devices import Hardware, first_free, reserved_hardware
 from detection_assets.inference.predictor import LAST_WEIGHTS_FILE, WEIGHTS_FILE
-from detection_assets.inference.torch_engine import save_tensors, torch_engine
-from detection_assets.models.base import ClassRows, Detector, carry_rows
+from detection_assets.inference.torch_engine import as_input, place, save_tensors, torch_engine
+from detection_assets.models.base import ClassRows, Detector, Targets, carry_rows
 from detection_assets.settings.card import ModelCard, read_network_card
 from detection_assets.settings.models import ModelSettings
 from detection_assets.training import ranks
@@ -27,11 +28,13 @@ from detection_assets.training.image_cache import cached_pictures
 from detection_assets.training.loop import batch_size_for, train
 from detection_assets.training.progress import Progress, write_epochs
 from detection_assets.training.summary import TrainingSummary
-from detection_assets.training.train_set import TrainSet
+from detection_assets.training.train_set import Batch, TrainSet
 
 logger = logging.getLogger(__name__)
 
 _VALIDATION_IMAGES = 500  # enough to rank epochs; the metrics use them all
+_EXAMPLES = 48
+_REFINING_IMAGES = 32  # masks can take seconds an image
 
 
 @dataclass(frozen=True)
@@ -56,20 +59,25 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
     with _hardware(job.settings) as hardware, progress:
         started = time.monotonic()
         torch.manual_seed(job.settings.seed)
-        detector = job.settings.detector()(card, None if job.parent else job.settings)
+        start = None if job.parent else job.settings
+        detector = job.settings.detector()(card, start)
         effort = 1.0
         if job.parent:
             inherit(detector, job.parent)
             effort = warm_effort(read_network_card(job.parent), card, job.new_share)
         train_set = TrainSet(card, job.targets, job.images, job.shards)
+        with torch.no_grad(), hardware.autocast():
+            place(detector, hardware.device).prepare(start, examples(train_set, hardware.device))
         val = _sample(job.val)
         rank_images = val.images[ranks.number() :: ranks.count()]
         pictures = cached_pictures(rank_images, card.framing, job.shards)
 
-        def predict_val(model: Detector, *, boxes_only: bool) -> EvalSet:
-            engine = torch_engine(model, hardware, boxes_only=boxes_only)
-            detections = detect(card, engine, pictures) if pictures else None
-            return EvalSet(val, pd.concat(ranks.gathered(detections), ignore_index=True))
+        def predict_val(model: Detector, *, boxes_only: bool, images: int | None = None) -> EvalSet:
+            part = val.of_images(val.images[:images]) if images else val
+            ids = set(part.images.image_id)
+            own = [picture for picture in pictures if picture.image_id in ids]
+            detections = detect(card, torch_engine(model, hardware, boxes_only=boxes_only), own) if own else None
+            return EvalSet(part, pd.concat(ranks.gathered(detections), ignore_index=True))
 
         description = f"{ranks.count()} × {hardware}" if ranks.count() > 1 else str(hardware)
         unit = "tiles" if card.tile else "images"
@@ -85,6 +93,9 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
             spent=time.monotonic() - started,
             effort=effort,
         )
+        if detector.may_refine_boxes:
+            eval_set = predict_val(trained.detector, boxes_only=False, images=_REFINING_IMAGES)
+            card = card.model_copy(update={"boxes_from_masks": _masks_give_better_boxes(val, eval_set)})
         if card.attributes:
             matches = match(predict_val(trained.detector, boxes_only=False), ious=[0.5])
             thresholds = attributes.choose_thresholds(matches, card.attributes)
@@ -107,6 +118,18 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
         hardware=description,
         skipped_steps=state.losses.skipped_in_all,
     )
+
+
+def examples(train_set: TrainSet, device: torch.device) -> Iterator[tuple[Tensor, Targets]]:
+    for position in train_set.examples(_EXAMPLES):
+        batch = Batch(*(tensor.to(device) for tensor in train_set.batch([position])))
+        yield as_input(batch.images), batch.targets()
+
+
+def _masks_give_better_boxes(val: Dataset, plain: EvalSet) -> bool:
+    sizes = plain.detections[["image_id"]].merge(plain.images, how="left")[["width", "height"]].to_numpy()
+    refined = EvalSet(val.of_images(plain.images), fit_boxes_to_masks(plain.detections, sizes))
+    return coco.mean_ap(refined) > coco.mean_ap(plain)
 
 
 def warm_effort(parent: ModelCard, card: ModelCard, new_share: float) -> float:

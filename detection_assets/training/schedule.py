@@ -40,5 +40,6 @@ def schedule_at(
 
 def _canvas(train_set: TrainSet, scale: float) -> Canvas:
     """The mean image's shape, so that little is padding where photos are both tall and wide."""
-    width, height = (max(1, int(side * scale / STRIDE + 0.5)) * STRIDE for side in train_set.mean_size)
+    multiple = train_set.card.resize.multiple or STRIDE
+    width, height = (max(1, int(side * scale / multiple + 0.5)) * multiple for side in train_set.mean_size)
     return Canvas(height, width, scale)

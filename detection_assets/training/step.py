@@ -69,6 +69,7 @@ class Stepper:
         self._scales_loss = hardware.dtype == torch.float16
         self._loss_scale = torch.full((), _FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=hardware.device)
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
+        self._frozen = {name for name, parameter in detector.named_parameters() if not parameter.requires_grad}
         self.optimisers = self._make_optimisers()
         self._averages = self._moving(self.averaged)
         self._currents = self._moving(detector)
@@ -79,9 +80,8 @@ class Stepper:
         self._canvas: Canvas | None = None
 
     def _moving(self, model: Detector) -> list[Tensor]:
-        frozen = {name for name, parameter in self.detector.named_parameters() if not parameter.requires_grad}
         tensors = [*model.named_parameters(), *model.named_buffers()]  # unlike `state_dict`, tied weights come once
-        return [tensor.detach() for name, tensor in tensors if tensor.is_floating_point() and name not in frozen]
+        return [tensor.detach() for name, tensor in tensors if tensor.is_floating_point() and name not in self._frozen]
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
         shares = self.detector.rate_shares()
@@ -131,7 +131,8 @@ class Stepper:
 
     def _step(self, batch: Batch) -> StepResult:
         self.detector.zero_grad()
-        images, targets = augment(batch, self._augmentations, self._mosaic_share, self._canvas)
+        padded = not self.detector.card.resize.multiple
+        images, targets = augment(batch, self._augmentations, self._mosaic_share, self._canvas, shifts=padded)
         totals: Losses = {}
         size = math.ceil(len(images) / self.pieces)
         for part in (slice(start, start + size) for start in range(0, len(images), size)):
@@ -194,12 +195,16 @@ class Stepper:
         for buffer in self.averaged.buffers() if ranks.count() > 1 else ():
             distributed.broadcast(buffer, 0, group=self._group)
 
+    def learnt(self, model: Detector) -> dict[str, Tensor]:
+        """A model's state without its frozen parameters, which may be most of it."""
+        return {name: tensor for name, tensor in model.state_dict().items() if name not in self._frozen}
+
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed training needs."""
         tensors = {
             f"{role}/{name}": tensor
             for role, model in self._models().items()
-            for name, tensor in model.state_dict().items()
+            for name, tensor in self.learnt(model).items()
         }
         for number, optimiser in enumerate(self.optimisers):
             for index, state in optimiser.state_dict()["state"].items():
@@ -209,7 +214,7 @@ class Stepper:
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self._loss_scale.copy_(tensors["loss_scale"])
         for role, model in self._models().items():
-            model.load_state_dict({name: tensors[f"{role}/{name}"] for name in model.state_dict()})
+            model.load_state_dict({name: tensors[f"{role}/{name}"] for name in self.learnt(model)}, strict=False)
         for number, optimiser in enumerate(self.optimisers):
             parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
             for key in (key for key in tensors if key.startswith(f"optimiser{number}/")):

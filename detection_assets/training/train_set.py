@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     def targets(self) -> Targets:
         rows = torch.arange(self.valid.numel(), device=self.valid.device).view_as(self.valid)
         objects = Objects(*(getattr(self, name).flatten(0, 1) for name in Objects._fields))
-        return Targets(self.boxes, self.valid, self.boxes, rows, objects)
+        return Targets(self.boxes, self.valid, self.boxes, rows, objects, self.sizes)
 
 
 class TrainSet:
@@ -73,6 +73,14 @@ class TrainSet:
             canvas[: image.shape[0], : image.shape[1]] = image
         arrays |= {"images": images, "sizes": self.sizes[positions], "valid": valid}
         return Batch(**{name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def examples(self, limit: int) -> list[int]:
+        """The positions of up to `limit` images, taken for each class in turn."""
+        objects = pd.DataFrame({"label": self._arrays["classes"]})
+        objects["position"] = np.repeat(np.arange(len(self)), np.diff(self._starts))
+        objects = objects.drop_duplicates().sample(frac=1, random_state=0)
+        turns = objects.groupby("label").cumcount()
+        return objects.position.iloc[np.argsort(turns, kind="stable")].unique()[:limit].tolist()
 
 
 class Written(NamedTuple):

@@ -37,3 +37,9 @@ def batch(boxes, classes=None, size=64, valid=True, known=True):
         attributes=torch.ones(*slots, 2, dtype=torch.bool),
         attributes_known=torch.full(slots, known),
     )
+
+
+def hugging_face(checkpoint, classes, masks=False, attributes=(), **settings):
+    settings = settings_class("huggingface")(checkpoint=str(checkpoint), **settings).sized(gpu=False)
+    plain = ModelCard(kind=settings.kind, image_size=64, classes=classes, masks=masks, attributes=attributes)
+    return settings.detector()(with_network(plain, settings, ObjectShapes()), settings).eval()

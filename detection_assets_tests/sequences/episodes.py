@@ -42,6 +42,8 @@ PLANNED = [
         "label_an_unlabelled_photo",
         "zip_and_unzip_the_project",
     ],
+    ["set max_latency_ms", "set a.image_size", "add_photos", "set max_latency_ms", "set a.image_size", "add_photos"],
+    ["add_photos", "set a.warm_start", "add_a_flipped_copy", "set duplicates"],
     ["rename_the_dataset_and_its_folders", "edit_a_train_label", "rename_the_dataset"],
 ]
 
@@ -246,6 +248,7 @@ def answers(dataset, whole=True):
             files += [root / "reports" / dataset.name / f"{model}.html"]
             files += root.glob(f"submissions/{dataset.name}/{model}.csv") if unlabelled else []
         names += ["leaderboard"]
+        names += [f"{model}/latency" for model in dataset.settings.models if dataset.settings.max_latency_ms]
         files += (root / "champions" / dataset.name).resolve().rglob("*")
         files += root.glob(f"history/{dataset.name}/*/*.html")
     found |= {str(path.relative_to(root)): path.read_bytes() for path in files if path.is_file()}

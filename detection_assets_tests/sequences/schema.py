@@ -26,6 +26,9 @@ EXAMPLES = {
     "backbone": ["auto", "test_resnet", "test_vit"],
     "weights": [None, "weights.safetensors"],
     "checkpoint": ["checkpoint"],
+    "segmenter": ["checkpoint", "on/the-hub"],
+    "encoder": [None, "test_vit"],
+    "max_latency_ms": [None, 10, 80],
     "search": [None, {"space": {"seed": [7, 9]}, "trials": 3}],
 }
 # What a setting needs beside it, to be valid or to matter

@@ -14,6 +14,7 @@ import onnx
 import pandas as pd
 from scipy import ndimage
 
+from detection_assets.geometry.framing import Resize
 from detection_assets.inference.fusion import fuse
 from detection_assets.models.detections import Detections
 from detection_assets.models.huggingface.checkpoint import CheckpointSpec
@@ -95,15 +96,16 @@ def standing_in(machine):
     def trace_graph(card, path):
         path.write_text(digest(card, machine.torch_version))
 
-    def describe(checkpoint, pretrained):
+    def describe(checkpoint, pretrained, image_size):
         config = {"text": Path(checkpoint, "config.json").read_text()}
-        return CheckpointSpec(config=config, mean=[0], std=[1], pretrained=pretrained), False
+        return CheckpointSpec(config=config, mean=[0], std=[1], pretrained=pretrained), image_size or 64, Resize(1)
 
     replacements = {
         "training.recipe.fit": fit,
         "training.torchrun.fit_on_ranks": fit,
         "training.search.search": search,
         "models.huggingface.checkpoint.describe": describe,
+        "models.segmenter.describe": lambda name, size: {"name": Path(name).name, "size": size},
         "pipeline.training._has_gpu": lambda device: machine.gpu,
         "inference.predictor.load_engine": load_engine,
         "release.export.trace_graph": trace_graph,
@@ -111,7 +113,7 @@ def standing_in(machine):
         "stages.export.version": lambda name: str(machine.torch_version),
         "stages.export.compare_engines": _compare_engines,
         "stages.training.choose_weights": _choose_weights,
-        "stages.evaluation._latency_ms": lambda *_: 1.0,
+        "stages.evaluation.median_latency_ms": _latency_ms,
         "stages.reports.model_report": _model_report,
         "stages.reports.profile_report": lambda name, data, *rest: digest(name, data.images, data.instances, *rest),
         "stages.reports.leaderboard": _leaderboard,
@@ -149,6 +151,11 @@ def load_engine(card, folder, name, device, last_epoch):
         return Detections(rows[:, 0].astype(int), boxes, rows[:, 5], rows[:, 6].astype(int), **extras)
 
     return run
+
+
+def _latency_ms(predictor, images, min_score):
+    """A little over the input's size."""
+    return getattr(predictor.card, "image_size", 200) + int(digest(sorted(images.content_hash))[:2], 16) / 256
 
 
 def _write_onnx(folder, graph):

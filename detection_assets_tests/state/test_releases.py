@@ -1,6 +1,7 @@
 """Versions, promotions and rollbacks, with stand-ins for training."""
 
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -202,3 +203,33 @@ def test_a_promotion_is_in_service_even_if_the_step_then_fails(world, judge):
     with mock.patch("detection_assets.pipeline.champion._update_champion", side_effect=Killed), pytest.raises(Killed):
         challenge(world, 1)
     assert Registry(world.pipeline().state).lineage()[1].version == in_service(world)
+
+
+def decisions(world):
+    return [(row.model, row.decision, row.reason) for row in Registry(run(world).state).releases()]
+
+
+def test_a_slow_model_is_held_back_until_the_limit_is_raised(world, judge):
+    world.entry["max_latency_ms"] = 80
+    held_back = challenge(world, 1, image_size=96)
+    assert held_back.decision == "rejected"
+    assert re.fullmatch(r"it takes 96\.\d ms an image, and `max_latency_ms` is 80", held_back.reason)
+    assert len(decisions(world)) == 2
+    world.entry["max_latency_ms"] = 100
+    run(world)
+    assert in_service(world) == held_back.version
+
+
+def test_a_champion_that_is_too_slow_gives_way_to_a_model_that_had_lost_to_it(world, judge):
+    slow = challenge(world, 1, image_size=96).version
+    judge.return_value = Judgement(False, 0, "no better")
+    world.entry["models"] |= {"b": {"image_size": 64, "seed": 2}, "boxes": {"image_size": 32, "masks": False}}
+    before = len(decisions(world))
+    world.entry["max_latency_ms"] = 50
+    assert [row[:2] for row in decisions(world)[before:]] == [("b", "rejected"), ("boxes", "rejected")]
+    assert in_service(world) == slow
+    world.entry["max_latency_ms"] = 80
+    [(model, decision, reason)] = decisions(world)[before + 2 :]
+    assert (model, decision) == ("b", "promoted")
+    assert reason.startswith("the champion is too slow, and it passes the gate")
+    assert len(decisions(world)) == before + 3

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.functional import avg_pool2d
 from torchvision.ops import roi_align
 
 from detection_assets.training.augment import Canvas, augment
@@ -47,3 +48,34 @@ def test_colour_leaves_boxes_and_range():
     assert not torch.equal(images.permute(0, 2, 3, 1), made.images.float())
     assert 0 <= images.min() <= images.max() <= 255
     assert torch.equal(targets.boxes, made.boxes)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_without_shifts_a_flipped_image_keeps_its_corner_and_its_very_pixels(seed):
+    torch.manual_seed(seed)
+    made = batch([[[8, 10, 30, 20]]] * 8)
+    made.images.random_(256)
+    made.sizes[:] = torch.tensor([50, 36])
+    images, targets = augment(made, ["flip", "flip_vertical"], torch.tensor(0.0), shifts=False)
+    flips_by_box = {(8, 10, 30, 20): [], (20, 10, 42, 20): [1], (8, 16, 30, 26): [0], (20, 16, 42, 26): [0, 1]}
+    flips = [flips_by_box[tuple(box)] for box in targets.boxes[:, 0].tolist()]
+    assert len(set(map(tuple, flips))) > 1
+    for image, original, axes in zip(images, made.images, flips, strict=True):
+        assert torch.equal(image.permute(1, 2, 0)[:36, :50], original[:36, :50].flip(axes).float())
+
+
+@pytest.mark.parametrize("kinds", [["colour"], ["mosaic", "zoom", "flip", "flip_vertical"]])
+@pytest.mark.parametrize("seed", range(5))
+def test_feature_maps_are_warped_as_their_images_are(seed, kinds):
+    torch.manual_seed(seed)
+    made = batch([[[0, 0, 1, 1]]] * 4, size=128)
+    made.images[..., 0] = torch.arange(128)
+    made.images[..., 1] = torch.arange(128)[:, None]
+    made.images[..., 2] = 10 * torch.arange(4)[:, None, None]
+    images, targets = augment(made, kinds, torch.tensor(0.7))
+    unmoved = made.images.permute(0, 3, 1, 2).float()
+    expected = (unmoved if kinds == ["colour"] else images)[1:, :, 2::4, 2::4]
+    warped = targets.of_images(slice(1, 4)).origin.warp(avg_pool2d(unmoved, 4), 4)
+    inside = ((expected[:, :2] > 3) & (expected[:, :2] < 124)).all(dim=1) & (expected[:, 2] < 40)
+    assert inside.float().mean() > 0.4
+    assert (warped - expected).abs().amax(dim=1)[inside].max() < 0.01

@@ -1,6 +1,7 @@
 """The grid detector's loss and decoding."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +10,11 @@ from torch.nn import functional
 from detection_assets.models import nms
 from detection_assets.models.backbone_settings import BackboneSpec
 from detection_assets.models.backbones import Backbone, backbone_rate_shares, needs_square_input
-from detection_assets.models.base import CellTargets, ClassRows, Design, Detector, Losses, Targets
+from detection_assets.models.base import CellTargets, ClassRows, Design, Detector, Losses, Origin, Targets
 from detection_assets.models.design import ObjectShapes
 from detection_assets.models.detections import Detections
+from detection_assets.models.feature_cache import FeatureCache
+from detection_assets.models.grid.encoder import Encoder
 from detection_assets.models.grid.instances import DETAIL_STRIDE, FeatureMaps, InstanceHead, Proposals
 from detection_assets.models.grid.network import Head, Neck
 from detection_assets.models.grid.settings import GridSettings
@@ -26,6 +29,8 @@ INSTANCES_AN_IMAGE = 12  # sampled at each step for the mask and attribute losse
 
 class GridSpec(BackboneSpec):
     channels: int
+    encoder: str | None = None
+    segmenter: dict[str, Any] | None = None  # SAM's config
 
 
 class _Outputs(NamedTuple):
@@ -49,29 +54,50 @@ class Grid(Detector[GridSettings]):
         self.spec = spec = GridSpec(**card.network)
         self.backbone = Backbone(spec, card.image_size, (DETAIL_STRIDE, *STRIDES), start)
         detail_channels, *level_channels = self.backbone.channels
+        self.encoder = None
+        if spec.encoder:
+            self.encoder = Encoder(spec.encoder, spec.channels, pretrained=bool(start and start.pretrained))
+            level_channels = [channels + spec.channels for channels in level_channels]
         self.neck = Neck(level_channels, spec.channels)
         self.head = Head(spec.channels, len(card.classes), len(STRIDES))
         self.instances = None
-        if card.masks or card.attributes:
+        own_masks = card.masks and not spec.segmenter
+        if own_masks or card.attributes:
             self.instances = InstanceHead(
-                detail_channels, spec.channels, masks=card.masks, num_attributes=len(card.attributes)
+                detail_channels, spec.channels, masks=own_masks, num_attributes=len(card.attributes)
             )
+        self.segmenter = None
+        if spec.segmenter:
+            from detection_assets.models.segmenter import Segmenter  # transformers takes seconds to import
+
+            self.segmenter = Segmenter(spec.segmenter, start.segmenter if start else None)
 
     @staticmethod
     def design(settings: GridSettings, shapes: ObjectShapes) -> Design:
-        spec = GridSpec.model_validate(settings, from_attributes=True)
-        return Design(spec.model_dump(), square_input=needs_square_input(spec.backbone))
+        spec = GridSpec(**settings.model_dump(exclude={"segmenter"}))
+        design = Design(spec.model_dump(exclude_none=True), square_input=needs_square_input(spec.backbone))
+        if not (settings.segmenter and settings.masks):
+            return design
+        from detection_assets.models.segmenter import with_segmenter
+
+        return with_segmenter(design, settings.segmenter, settings.segmenter_size)
+
+    def prepare(self, start: GridSettings | None, examples: Iterable[tuple[Tensor, Targets]]) -> None:
+        if self.encoder and self.encoder.mean.is_cpu:  # a GPU is quick enough to encode each augmented image
+            self.encoder.cache = FeatureCache()
 
     def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
         outputs = self._predict(images)
         boxes = outputs.cells.decode(outputs.distances)
         detections, cell = nms.select(boxes, outputs.logits.sigmoid(), self.card.max_detections)
-        if self.instances and not boxes_only:
-            return self.instances(outputs.maps, detections, outputs.cell_features[detections.image, cell])
-        return detections
+        if boxes_only:
+            return detections
+        if self.instances:
+            detections = self.instances(outputs.maps, detections, outputs.cell_features[detections.image, cell])
+        return self.segmenter(images, detections) if self.segmenter else detections
 
     def losses(self, images: Tensor, targets: Targets) -> Losses:
-        cells, logits, distances, cell_features, maps = self._predict(images)
+        cells, logits, distances, cell_features, maps = self._predict(images, targets.origin)
         boxes = cells.decode(distances)
         with torch.no_grad():
             matched_idxs, quality = assign(cells, (images.shape[2], images.shape[3]), boxes, logits.sigmoid(), targets)
@@ -109,15 +135,29 @@ class Grid(Detector[GridSettings]):
         cell_boxes = torch.cat([cells.centres - cells.strides / 2, cells.centres + cells.strides / 2], dim=1)
         return CellTargets(owners.short(), owners, cell_boxes)
 
+    @property
+    def may_refine_boxes(self) -> bool:
+        return self.segmenter is not None
+
     def rate_shares(self) -> dict[Tensor, float]:
         return backbone_rate_shares(self.backbone, self.spec)
 
     def class_rows(self) -> dict[str, ClassRows]:
         return {"head.logits.weight": ClassRows(), "head.logits.bias": ClassRows()}
 
-    def _predict(self, images: Tensor) -> _Outputs:
+    def _predict(self, images: Tensor, origin: Origin | None = None) -> _Outputs:
         detail, *features = self.backbone(images)
+        if self.encoder:
+            features = _joined(features, self.encoder(images, origin))
         levels = self.neck(features)
         logits, distances, cell_features = self.head(levels)
         cells = Cells.of(images.shape[2], images.shape[3], images.device)
         return _Outputs(cells, logits, distances, cell_features, FeatureMaps(detail, levels[0]))
+
+
+def _joined(features: list[Tensor], encoded: Tensor) -> list[Tensor]:
+    """The backbone's maps at each of `STRIDES`, with the encoder's, which is at the middle one."""
+    encoded = encoded.to(features[0].dtype).contiguous(memory_format=torch.channels_last)
+    finer = functional.interpolate(encoded, scale_factor=2.0, mode="bilinear")
+    levels = [finer, encoded, functional.avg_pool2d(encoded, 2)]
+    return [torch.cat(pair, dim=1) for pair in zip(features, levels, strict=True)]

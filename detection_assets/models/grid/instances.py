@@ -10,11 +10,10 @@ from torchvision.ops import roi_align
 
 from detection_assets.models.base import Losses, Targets
 from detection_assets.models.detections import Detections
-from detection_assets.models.layers import AttributeHead, conv, weighted_mean
+from detection_assets.models.layers import AttributeHead, conv, mask_windows, weighted_mean
 
 DETAIL_STRIDE = 4
 SIDE = 14  # of the sampled window; masks come out at twice that
-MARGIN = 0.15  # lets a mask make up for a box that is a little tight
 MASK_WEIGHT = 6.0  # beside the class loss
 ATTRIBUTE_WEIGHT = 2.0
 
@@ -72,8 +71,7 @@ class InstanceHead(nn.Module):
     def _read(self, maps: FeatureMaps, proposals: Proposals) -> tuple[Tensor, Tensor, Tensor]:
         """Each box's window, the feature map over it, and a vector for its attributes."""
         image, boxes, cell_features = proposals
-        margin = (boxes[:, 2:] - boxes[:, :2]) * MARGIN + 1
-        windows = torch.cat([boxes[:, :2] - margin, boxes[:, 2:] + margin], dim=1)
+        windows = mask_windows(boxes)
         regions = torch.cat([image[:, None].float(), windows], dim=1)
         context = functional.interpolate(self.context(maps.context), scale_factor=2.0, mode="bilinear")
         merged = self.detail(maps.detail) + context

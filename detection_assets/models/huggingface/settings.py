@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from detection_assets.models.backbone_settings import BackboneSettings
+from detection_assets.models.backbone_settings import BackboneSettings, Checkpoint, SegmenterSize, checkpoint_files
 from detection_assets.settings.models import Augmentations
 
 if TYPE_CHECKING:
@@ -13,12 +13,21 @@ if TYPE_CHECKING:
 
 
 class HuggingFaceSettings(BackboneSettings):
-    default_image_size = 640  # as most checkpoints were trained
-    target_fields = ("checkpoint",)  # its processor says whether the input is square
+    revision = 2
+    predicts_instances = True
+    default_image_size = 640  # for the audit, which reads no checkpoint; the checkpoint's processor has the last word
+    target_fields = ("checkpoint", "segmenter")
 
     kind: Literal["huggingface"] = "huggingface"
-    checkpoint: str = Field(description="A detector's name on the Hugging Face Hub, or its folder.")
-    image_size: int | None = Field(None, ge=32, le=4096, multiple_of=32, description="The longer side. Unset: 640.")
+    checkpoint: Checkpoint = Field(description="A detector's name on the Hugging Face Hub, or its folder.")
+    segmenter: Checkpoint = Field(
+        "facebook/sam2.1-hiera-tiny", description="The SAM 2 model that makes masks, if the checkpoint does not."
+    )
+    segmenter_size: SegmenterSize = 512
+    fine_tune: Literal["auto", "decoder", "all"] = Field(
+        "auto", description="`decoder` runs the rest once an image. `auto`: that on a CPU, and `all` on a GPU."
+    )
+    image_size: int | None = Field(None, ge=32, le=4096, description="The longer side. Unset: the checkpoint's own.")
     learning_rate: float = Field(1e-4, gt=0, description="The peak rate of the layers after the backbone.")
     augment: Augmentations = ["zoom", "flip", "colour"]
 
@@ -29,19 +38,13 @@ class HuggingFaceSettings(BackboneSettings):
         return HuggingFace
 
     def local_files(self) -> dict[str, list[Path]]:
-        folder = Path(self.checkpoint)
-        if not folder.is_absolute():
-            return {}
-        return {"checkpoint": sorted([*folder.glob("*.json"), *folder.glob("*.safetensors")])}
+        return checkpoint_files(checkpoint=self.checkpoint, segmenter=self.segmenter)
 
     def sized(self, *, gpu: bool) -> Self:
-        return self
-
-    @field_validator("checkpoint")
-    @classmethod
-    def _anchored(cls, name: str, info: ValidationInfo) -> str:
-        folder = Path(info.context or ".", Path(name).expanduser())
-        return str(folder.resolve()) if folder.is_dir() else name
+        if self.fine_tune == "all" or (self.fine_tune == "auto" and (gpu or not self.pretrained)):
+            return self.model_copy(update={"fine_tune": "all"})
+        flips = [name for name in self.augment if name.startswith("flip")]  # any other change makes a new image
+        return self.model_copy(update={"fine_tune": "decoder", "augment": flips})
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -1,0 +1,105 @@
+"""The frozen encoder and the segmenter that `grid` can stand between."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageDraw
+
+from detection_assets.errors import UserError
+from detection_assets.geometry import rle
+from detection_assets.geometry.boxes import XYXY
+from detection_assets.inference.detections import Picture, detect
+from detection_assets.inference.predictor import Predictor
+from detection_assets.models import feature_cache, segmenter
+from detection_assets.models.detections import Detections
+from detection_assets.models.grid.encoder import Encoder
+from detection_assets.pipeline.model import ModelPipeline
+from detection_assets_tests.models.builders import card
+from detection_assets_tests.models.families import save_segmenter
+from detection_assets_tests.support import TINY, run_all, stages_for, write_project
+
+SAM = "facebook/sam2.1-hiera-tiny"
+
+
+@pytest.mark.parametrize("name", ["test_vit", "vit_small_patch14_reg4_dinov2", "vit_small_patch14_dinov2"])
+def test_the_encoders_tokens_are_timms_own(name):
+    encoder = Encoder(name, 8, pretrained=False)
+    rows, columns = encoder.body.patch_embed.grid_size
+    images = torch.rand(1, 3, 16 * rows, 16 * columns, generator=torch.manual_seed(0)) * 255
+    pixels = torch.nn.functional.interpolate(images, encoder.body.patch_embed.img_size, mode="bilinear")
+    expected = encoder.body.forward_intermediates(
+        (pixels - encoder.mean) / encoder.std, indices=encoder.read_blocks, norm=True, intermediates_only=True
+    )
+    encoder.projection = torch.nn.Identity()
+    assert torch.allclose(encoder(images), torch.cat(expected, dim=1), atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("resnet19", "not a timm model"), ("test_resnet", "not a plain vision")])
+def test_an_unfit_encoder_is_named(name, cause):
+    with pytest.raises(UserError, match=f"`encoder` '{name}' is {cause}"):
+        Encoder(name, 8, pretrained=False)
+
+
+def test_each_image_is_encoded_once_and_a_full_cache_changes_no_weight(tmp_path, shapes, monkeypatch):
+    calls = []
+    tokens = Encoder._tokens
+    monkeypatch.setattr(Encoder, "_tokens", lambda self, images: calls.append(len(images)) or tokens(self, images))
+    stages = stages_for(tmp_path / "a", shapes, encoder="test_vit", epochs=2)
+    cached = stages.model()
+    assert sum(calls) == len(stages.dataset.dataset().split("train", "val").images)
+    monkeypatch.setattr(feature_cache, "MAX_BYTES", 0)
+    assert stages_for(tmp_path / "b", shapes, encoder="test_vit", epochs=2).model().version == cached.version
+    assert sum(calls) > 3 * 40
+
+
+def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():
+    image = Image.new("RGB", (320, 224), (90, 140, 200))
+    ImageDraw.Draw(image).ellipse((180, 40, 279, 139), (220, 30, 30))
+    sam = segmenter.Segmenter(segmenter.describe(SAM, 512), SAM)
+    boxes = torch.tensor([[174.0, 36, 286, 147], [0, 0, 50, 50]])
+    prompts = Detections(torch.tensor([0, 0]), boxes, torch.tensor([0.9, 0.02]), torch.tensor([0, 0]))
+
+    def engine(images):
+        return sam(torch.from_numpy(images).permute(0, 3, 1, 2).float(), prompts).map(torch.Tensor.numpy)
+
+    refining = card(size=320).model_copy(update={"boxes_from_masks": True})
+    [found] = detect(refining, engine, [Picture("a", np.array(image), image.size, (0, 0, 320, 224))]).to_dict("records")
+    mask = rle.sample(found["rle"], 224, np.arange(320), np.arange(224))
+    disc = np.array(image)[..., 0] == 220
+    assert (mask & disc).sum() / (mask | disc).sum() > 0.95
+    assert [found[side] for side in XYXY] == pytest.approx([180, 40, 280, 140], abs=2)
+    unsure = replace(prompts, score=torch.zeros(2))
+    assert sam(torch.zeros(1, 3, 64, 64), unsure).mask.shape == (0, 128, 128)
+
+
+def test_a_segmenter_that_is_not_sam_is_named(tmp_path):
+    transformers.ResNetConfig().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"`segmenter` .* could not be loaded .*`model_type` is resnet"):
+        segmenter.describe(str(tmp_path), 512)
+
+
+def test_grid_with_both_is_exported_and_serves_any_shape(tmp_path, shapes):
+    save_segmenter(tmp_path)
+    model = TINY | {
+        "encoder": "test_vit",
+        "segmenter": "sam",
+        "segmenter_size": 256,
+        "channels": 16,
+        "epochs": 10,
+        "image_size": 96,
+    }
+    data = write_project(tmp_path, path=str(shapes), models={"m": model})
+    run_all(data)
+    export = ModelPipeline(data, "m").export()
+    assert (export.facts.served_by, export.facts.verified) == ("ONNX", True)
+    Image.open(data.dataset().images.path[0]).resize((60, 200)).save("tall.png")
+    Image.new("RGB", (200, 100)).save("blank.png")
+    served, reference = (
+        Predictor(export.folder, engine=engine).predict(["tall.png", "blank.png"], min_score=0)
+        for engine in ("onnx", "torch")
+    )
+    assert served.score.tolist() == pytest.approx(reference.score.tolist(), abs=1e-4)
+    assert served.rle.notna().all()
