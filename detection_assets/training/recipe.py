@@ -59,15 +59,12 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
     with _hardware(job.settings) as hardware, progress:
         started = time.monotonic()
         torch.manual_seed(job.settings.seed)
-        start = None if job.parent else job.settings
-        detector = job.settings.detector()(card, start)
-        effort = 1.0
-        if job.parent:
-            inherit(detector, job.parent)
-            effort = warm_effort(read_network_card(job.parent), card, job.new_share)
+        detector = _starting_point(job)
+        effort = warm_effort(read_network_card(job.parent), card, job.new_share) if job.parent else 1.0
         train_set = TrainSet(card, job.targets, job.images, job.shards)
+        cold_start = None if job.parent else job.settings
         with torch.no_grad(), hardware.autocast():
-            place(detector, hardware.device).prepare(start, examples(train_set, hardware.device))
+            place(detector, hardware.device).prepare(cold_start, _examples(train_set, hardware.device))
         val = _sample(job.val)
         rank_images = val.images[ranks.number() :: ranks.count()]
         pictures = cached_pictures(rank_images, card.framing, job.shards)
@@ -120,7 +117,17 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
     )
 
 
-def examples(train_set: TrainSet, device: torch.device) -> Iterator[tuple[Tensor, Targets]]:
+def _starting_point(job: TrainJob) -> Detector:
+    if not job.parent:
+        return job.settings.detector()(job.card, job.settings)
+    # Where the data has gained or lost its masks, the parent may lack parts that have published weights.
+    same_parts = read_network_card(job.parent).masks == job.card.masks
+    detector = job.settings.detector()(job.card, None if same_parts else job.settings)
+    inherit(detector, job.parent)
+    return detector
+
+
+def _examples(train_set: TrainSet, device: torch.device) -> Iterator[tuple[Tensor, Targets]]:
     for position in train_set.examples(_EXAMPLES):
         batch = Batch(*(tensor.to(device) for tensor in train_set.batch([position])))
         yield as_input(batch.images), batch.targets()

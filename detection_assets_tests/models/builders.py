@@ -1,8 +1,11 @@
 import torch
 
+from detection_assets.inference.predictor import onnx_engine
+from detection_assets.inference.torch_engine import save_tensors
 from detection_assets.models.base import MASK_SIDE
 from detection_assets.models.design import ObjectShapes, with_network
 from detection_assets.models.kinds import settings_class
+from detection_assets.release import export
 from detection_assets.settings.card import ModelCard
 from detection_assets.training.train_set import Batch
 from detection_assets_tests.support import TINY
@@ -43,3 +46,13 @@ def hugging_face(checkpoint, classes, masks=False, attributes=(), **settings):
     settings = settings_class("huggingface")(checkpoint=str(checkpoint), **settings).sized(gpu=False)
     plain = ModelCard(kind=settings.kind, image_size=64, classes=classes, masks=masks, attributes=attributes)
     return settings.detector()(with_network(plain, settings, ObjectShapes()), settings).eval()
+
+
+def exported(detector, folder):
+    """The detector's ONNX engine, from a graph that is traced once, with other weights."""
+    if not (folder / "graph.onnx").exists():
+        assert export.trace_graph(detector.card, folder / "graph.onnx") is None
+    detector.card.write(folder)
+    save_tensors(detector.state_dict(), folder / "weights.safetensors")
+    export.write_onnx(folder, folder / "graph.onnx")
+    return onnx_engine(folder / "model.onnx")

@@ -1,25 +1,27 @@
 """The frozen encoder and the segmenter that `grid` can stand between."""
 
-from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file
 
 from detection_assets.errors import UserError
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference.detections import Picture, detect
-from detection_assets.inference.predictor import Predictor
+from detection_assets.inference.devices import choose_hardware
+from detection_assets.inference.torch_engine import torch_engine
 from detection_assets.models import feature_cache, segmenter
 from detection_assets.models.detections import Detections
+from detection_assets.models.grid.detector import Grid
 from detection_assets.models.grid.encoder import Encoder
-from detection_assets.pipeline.model import ModelPipeline
-from detection_assets_tests.models.builders import card
+from detection_assets_tests.models.builders import card, exported
 from detection_assets_tests.models.families import save_segmenter
-from detection_assets_tests.support import TINY, run_all, stages_for, write_project
+from detection_assets_tests.support import stages_for
 
 SAM = "facebook/sam2.1-hiera-tiny"
 
@@ -71,8 +73,8 @@ def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():
     disc = np.array(image)[..., 0] == 220
     assert (mask & disc).sum() / (mask | disc).sum() > 0.95
     assert [found[side] for side in XYXY] == pytest.approx([180, 40, 280, 140], abs=2)
-    unsure = replace(prompts, score=torch.zeros(2))
-    assert sam(torch.zeros(1, 3, 64, 64), unsure).mask.shape == (0, 128, 128)
+    prompts.score.zero_()
+    assert detect(refining, engine, [Picture("a", np.array(image), image.size, (0, 0, 320, 224))]).empty
 
 
 def test_a_segmenter_that_is_not_sam_is_named(tmp_path):
@@ -81,25 +83,36 @@ def test_a_segmenter_that_is_not_sam_is_named(tmp_path):
         segmenter.describe(str(tmp_path), 512)
 
 
-def test_grid_with_both_is_exported_and_serves_any_shape(tmp_path, shapes):
-    save_segmenter(tmp_path)
-    model = TINY | {
-        "encoder": "test_vit",
-        "segmenter": "sam",
-        "segmenter_size": 256,
-        "channels": 16,
-        "epochs": 10,
-        "image_size": 96,
-    }
-    data = write_project(tmp_path, path=str(shapes), models={"m": model})
-    run_all(data)
-    export = ModelPipeline(data, "m").export()
-    assert (export.facts.served_by, export.facts.verified) == ("ONNX", True)
-    Image.open(data.dataset().images.path[0]).resize((60, 200)).save("tall.png")
-    Image.new("RGB", (200, 100)).save("blank.png")
-    served, reference = (
-        Predictor(export.folder, engine=engine).predict(["tall.png", "blank.png"], min_score=0)
-        for engine in ("onnx", "torch")
-    )
-    assert served.score.tolist() == pytest.approx(reference.score.tolist(), abs=1e-4)
-    assert served.rle.notna().all()
+def test_a_warm_start_from_a_model_without_masks_loads_the_segmenter(tmp_path, shapes):
+    folder = save_segmenter(tmp_path)
+    boxes = stages_for(tmp_path / "a", shapes, masks=False).model()
+    stages = stages_for(tmp_path / "b", shapes, segmenter=str(folder), segmenter_size=256)
+    with mock.patch("detection_assets.pipeline.training.Training._parent", return_value=boxes):
+        model = stages.model()
+    name = "mask_decoder.iou_token.weight"
+    weights = load_file(model.folder / "weights.safetensors")
+    assert model.provenance.parent == boxes.version
+    assert torch.equal(weights[f"segmenter.sam.{name}"], load_file(folder / "model.safetensors")[name])
+
+
+@pytest.mark.parametrize(("shift", "refined"), [(0, False), (10, True)])
+def test_masks_replace_the_boxes_only_where_they_are_better_on_val(tmp_path, shapes, shift, refined):
+    stages = stages_for(tmp_path, shapes, segmenter=str(save_segmenter(tmp_path)), segmenter_size=256)
+    labels = stages.dataset.splits().subset("val", "anonymous").load().instances
+    found = labels.assign(score=0.9, x1=labels.x1 - shift, attributes=[[]] * len(labels))
+    found["attribute_scores"] = [np.zeros(len(stages.dataset.dataset().attribute_ids))] * len(found)
+    with mock.patch("detection_assets.training.recipe.detect", return_value=found):
+        assert stages.model().card.boxes_from_masks == refined
+
+
+def test_grid_with_both_is_exported_for_any_shape_and_for_no_detection(tmp_path):
+    settings = {"encoder": "test_vit", "segmenter": str(save_segmenter(tmp_path)), "segmenter_size": 256}
+    torch.manual_seed(0)
+    detector = Grid(card(instances=True, channels=16, **settings).model_copy(update={"max_detections": 4})).eval()
+    images = np.random.default_rng(0).integers(0, 256, (2, 96, 32, 3), np.uint8)
+    for bias, count in ((0, 8), (-20, 0)):
+        torch.nn.init.constant_(detector.head.logits.bias, bias)
+        served = exported(detector, tmp_path)(images).outputs()
+        expected = torch_engine(detector, choose_hardware("cpu", "float32"))(images).outputs()
+        assert served["mask"].shape == (count, 128, 128)
+        torch.testing.assert_close(served, expected, atol=1e-3, rtol=0, check_dtype=False)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 from detection_assets.errors import UserError
 from detection_assets.geometry.boxes import XYXY
@@ -17,7 +18,7 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release.export import trace_graph
 from detection_assets_tests.models.builders import batch, hugging_face, total_loss
 from detection_assets_tests.models.families import save_checkpoint, save_segmenter
-from detection_assets_tests.support import current, run_all, run_data, write_project
+from detection_assets_tests.support import run_all, run_data, write_project
 
 DETR = "facebook/detr-resnet-50"
 
@@ -106,13 +107,12 @@ def test_the_loss_and_detections_under_mixed_precision(dfine, name):
 )
 def test_it_goes_through_the_pipeline_and_is_served_without_its_checkpoints(tmp_path, shapes, family, fine_tune, masks):
     folders = [save_checkpoint(family, tmp_path), save_segmenter(tmp_path)]
-    settings = {"epochs": 3, "learning_rate": 1e-3, "fine_tune": fine_tune, "masks": masks, "segmenter": "sam"}
+    # The rate is so low that what it finds does not depend on how the training goes.
+    settings = {"learning_rate": 1e-9, "fine_tune": fine_tune, "masks": masks, "segmenter": "sam"}
     data = project(tmp_path, shapes, family, **settings | {"image_size": 128, "segmenter_size": 256})
     decisions = [each.decision for each in run_all(data)]
     export = ModelPipeline(data, "m").export().facts
     assert (export.served_by, export.obstacle, export.verified, decisions) == ("ONNX", None, True, ["promoted"])
-    losses = current(data, "m/model").table("epochs").loss
-    assert losses.iloc[-1] < losses.iloc[0]
     assert "kind: huggingface" in ModelPipeline(data, "m").report()[1].read_text()
     for folder in folders:
         shutil.rmtree(folder)
@@ -128,11 +128,19 @@ def test_a_graph_that_is_fixed_to_one_shape_is_not_served(tmp_path):
     assert trace_graph(card, tmp_path / "graph.onnx") == "its ONNX graph takes only the shape that it was traced on"
 
 
-def test_detr_fine_tunes(tmp_path, shapes):
-    data = project(tmp_path, shapes, DETR, epochs=2)
+@pytest.mark.parametrize("fine_tune", ["decoder", "all"])
+def test_detr_fine_tunes(tmp_path, shapes, fine_tune):
+    data = project(tmp_path, shapes, DETR, epochs=2, fine_tune=fine_tune)
     run_data(data)
-    first, second = ModelPipeline(data, "m").model().artifact.table("epochs").loss
+    model = ModelPipeline(data, "m").model()
+    first, second = model.artifact.table("epochs").loss
     assert second < first
+    ours = load_file(model.folder / "weights.safetensors")
+    published = transformers.AutoModelForObjectDetection.from_pretrained(DETR).state_dict()
+    matrices = [name for name, tensor in published.items() if name.startswith("model.") and tensor.ndim > 1]
+    changed = {name.split(".")[1] for name in matrices if not torch.equal(ours[f"network.{name}"], published[name])}
+    trunk = {"backbone", "input_projection", "encoder"} if fine_tune == "all" else set()
+    assert changed == {"decoder", "query_position_embeddings", *trunk}
 
 
 def test_a_pickled_checkpoint_is_refused(tmp_path, shapes, dfine):

@@ -12,15 +12,14 @@ from PIL import Image
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference.devices import choose_hardware
-from detection_assets.inference.predictor import Predictor, onnx_engine
-from detection_assets.inference.torch_engine import save_tensors, torch_engine
+from detection_assets.inference.predictor import Predictor
+from detection_assets.inference.torch_engine import torch_engine
 from detection_assets.models.grid.detector import Grid
 from detection_assets.models.kinds import detector_class
 from detection_assets.pipeline.model import ModelPipeline
-from detection_assets.release import export
 from detection_assets.release.judge import holm, judge
 from detection_assets.release.parity import compare_engines
-from detection_assets_tests.models.builders import card
+from detection_assets_tests.models.builders import card, exported
 from detection_assets_tests.support import detected, labelled
 
 
@@ -101,16 +100,6 @@ def test_the_manuals_onnx_example_finds_what_the_predictor_finds(champion, shape
     exec(example, {})
     expected = Predictor(champion).predict("photo.jpg").class_name.tolist()
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == expected != []
-
-
-def exported(detector, folder):
-    """The detector's ONNX engine, from a graph that is traced once, with other weights."""
-    if not (folder / "graph.onnx").exists():
-        assert export.trace_graph(detector.card, folder / "graph.onnx") is None
-    detector.card.write(folder)
-    save_tensors(detector.state_dict(), folder / "weights.safetensors")
-    export.write_onnx(folder, folder / "graph.onnx")
-    return onnx_engine(folder / "model.onnx")
 
 
 @pytest.mark.parametrize("kind", ["grid", "yolo_v1"])
