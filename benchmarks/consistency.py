@@ -102,10 +102,12 @@ def watched_episode(seed, chances):
 
 
 def first_failure(mutant, chances):
-    for seed, step in sorted(chances.items(), key=lambda chance: chance[1])[:TRIES]:
+    """The planned sequences are tried first, and then the shortest."""
+    seeds = sorted(chances, key=lambda seed: (seed not in range(len(PLANNED)), chances[seed]))
+    for seed in seeds[:TRIES]:
         with tempfile.TemporaryDirectory() as home, dropping(*mutant):
             try:
-                play(steps_of(seed), seed, Path(home), check_from=step)
+                play(steps_of(seed), seed, Path(home), check_from=chances[seed])
             except Exception as error:
                 return f"fails with seed {seed}: {type(error).__name__} {str(error)[:100]}"
     return None

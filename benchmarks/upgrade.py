@@ -105,7 +105,8 @@ if __name__ == "__main__":
             print(f"  {name}: all {len(old[name])} rows, and {len(new[name]) - len(old[name])} more")
 
         Path("data/store/champions").mkdir(parents=True)
-        Path("data/store/champions/cells").symlink_to(home / "store/champions/d")
+        exports = home / "store/artifacts/d/grid/export"  # the champion may be of a kind that has no ONNX file
+        Path("data/store/champions/cells").symlink_to(exports / (exports / "CURRENT").read_text())
         Path("photos").symlink_to("new/train")
         Path("photo.jpg").symlink_to("new/train/synthetic_0000.jpg")
         examples = re.findall(r"```python\n(.*?)```", (release / "docs/retraining.md").read_text(), re.DOTALL)

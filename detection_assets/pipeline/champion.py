@@ -65,16 +65,16 @@ def _challenger(pipeline: ModelPipeline) -> _Challenger:
     obstacles = [verdict.message for verdict in pipeline.gate(evaluation) if not verdict.passed]
     if not export.facts.verified:
         obstacles = ["its ONNX export does not give PyTorch's detections"]
-    obstacles += _slowness(pipeline.dataset, f"{pipeline.name}/latency", Bundle.open(export.folder, export.manifest))
+    obstacles += _slowness(pipeline.dataset, pipeline.name, Bundle.open(export.folder, export.manifest))
     return _Challenger(pipeline, evaluation, export, obstacles)
 
 
-def _slowness(dataset: DatasetPipeline, name: str, bundle: Bundle) -> list[str]:
-    """The obstacle, if the bundle is slower than the dataset allows. Its timing is kept under the asset `name`."""
+def _slowness(dataset: DatasetPipeline, model: str, bundle: Bundle) -> list[str]:
+    """The obstacle, if the bundle is slower than the dataset allows. An export and its release share one timing."""
     if not (limit := dataset.settings.max_latency_ms):
         return []
     stage = TimeServing(bundle, dataset.splits().subset("val", "anonymous"))
-    latency_ms = dataset.cache.build(name, stage).facts.latency_ms
+    latency_ms = dataset.cache.build(f"{model}/latency", stage).facts.latency_ms
     return [f"it takes {latency_ms:.1f} ms an image, and `max_latency_ms` is {limit:g}"] if latency_ms > limit else []
 
 
@@ -82,7 +82,7 @@ def _slow_champion(dataset: DatasetPipeline, registry: Registry) -> Bundle | Non
     if not (dataset.settings.max_latency_ms and (release := registry.champion())):
         return None
     champion = registry.open(release)
-    if not (slowness := _slowness(dataset, "champion/latency", champion)):
+    if not (slowness := _slowness(dataset, release.model, champion)):
         return None
     logger.warning(f"The champion is too slow: {slowness[0]}. It serves until a model is fast enough")
     return champion

@@ -160,6 +160,21 @@ def add_or_remove_an_ensemble(world):
 
 
 @action
+def ask_for_no_false_alarm(world):
+    world.entry["precision_target"] = 1
+
+
+@action
+def read_runs_by_row(world):
+    world.entry["rle_order"] = "row"
+
+
+@action
+def limit_the_latency(world):
+    world.entry["max_latency_ms"] = 80
+
+
+@action
 def search_on_val(world):
     world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2}
 

@@ -32,7 +32,7 @@ STEPS_AN_EPISODE = 10
 # Sequences that chance seldom finds. The seed chooses the format, so the second is on RLE CSV.
 PLANNED = [
     ["add_or_remove_an_ensemble", ("edit_a_val_label", "without training"), "lose_many_photos", "add_photos"],
-    ["set rle_order", "set rle_order", "set competition", "set competition", "set a.kind", "set a.image_size"],
+    ["read_runs_by_row", "set rle_order", "set competition", "set competition", "set a.kind", "set a.image_size"],
     ["search_on_val", "edit_a_val_label", "search_with_folds", "move_to_another_machine", "edit_a_val_label"],
     ["set a.checkpoint", "replace_the_start_weights", "set a.grid_size", "set a.weights", "replace_the_start_weights"],
     ["set a.tile_overlap", "set a.tile_overlap", "set a.weights", "replace_the_start_weights"],
@@ -42,9 +42,10 @@ PLANNED = [
         "label_an_unlabelled_photo",
         "zip_and_unzip_the_project",
     ],
-    ["set max_latency_ms", "set a.image_size", "add_photos", "set max_latency_ms", "set a.image_size", "add_photos"],
-    ["add_photos", "set a.warm_start", "add_a_flipped_copy", "set duplicates"],
+    ["limit_the_latency", "rename_and_re_encode_photos", "set a.image_size", "add_photos"],
+    ["label_an_unlabelled_photo", "add_photos", "set a.warm_start", "add_a_flipped_copy", "set duplicates"],
     ["rename_the_dataset_and_its_folders", "edit_a_train_label", "rename_the_dataset"],
+    ["ask_for_no_false_alarm"],
 ]
 
 _TABLES = ["images", "instances", "problems", "epochs", "predictions", "metrics", "metric_history", "releases"]
