@@ -70,14 +70,18 @@ class Targets:
 
     def masks_in(self, images: Tensor, gt_idxs: Tensor, windows: Tensor, side: int) -> Tensor:
         """The masks of the objects at (images, gt_idxs), each seen through an xyxy window, as (n, side, side)."""
-        frames = self.frames[images, gt_idxs]
-        steps = (torch.arange(side, device=windows.device) + 0.5) / side
-        points = torch.lerp(windows[:, :2, None], windows[:, 2:, None], steps)
-        extent = (frames[:, 2:] - frames[:, :2])[..., None]
-        xs, ys = (2 * (points - frames[:, :2, None]) / torch.where(extent == 0, 1, extent) - 1).unbind(1)
-        grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=-1)
-        masks = self.objects.masks[self.rows[images, gt_idxs]].float()
-        return functional.grid_sample(masks[:, None], grid, align_corners=False)[:, 0]
+        masks = self.objects.masks[self.rows[images, gt_idxs]]
+        return crop_windows(masks, self.frames[images, gt_idxs], windows, side)
+
+
+def crop_windows(maps: Tensor, frames: Tensor, windows: Tensor, side: int, padding: str = "zeros") -> Tensor:
+    """(n, rows, columns) maps that are stretched over xyxy `frames`, each seen through a window, as (n, side, side)."""
+    steps = (torch.arange(side, device=windows.device) + 0.5) / side
+    points = torch.lerp(windows[:, :2, None], windows[:, 2:, None], steps)
+    extent = (frames[:, 2:] - frames[:, :2])[..., None]
+    xs, ys = (2 * (points - frames[:, :2, None]) / torch.where(extent == 0, 1, extent) - 1).unbind(1)
+    grid = torch.stack([xs[:, None, :].expand(-1, side, -1), ys[:, :, None].expand(-1, -1, side)], dim=-1)
+    return functional.grid_sample(maps[:, None].float(), grid, padding_mode=padding, align_corners=False)[:, 0]
 
 
 class CellTargets(NamedTuple):

@@ -35,7 +35,7 @@ def config_values(config: Any) -> dict[str, Any]:
 def load_whole(model_class: Any, name: str, config: Any) -> Any:
     """transformers would start a missing parameter at random."""
     network, report = model_class.from_pretrained(
-        name, config=config, dtype="float32", use_safetensors=True, output_loading_info=True
+        name, config=config, dtype="float32", use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
     if missing := set(report["missing_keys"]) & dict(network.named_parameters()).keys():
         raise ValueError(f"its weights lack {min(missing)}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detection_assets.models.base import Targets
+from detection_assets.models.base import Targets, crop_windows
 from detection_assets.models.detections import Detections
 
 WINDOW_MARGIN = 0.15  # lets a mask make up for a box that is a little tight
@@ -46,14 +46,10 @@ def mask_windows(boxes: Tensor) -> Tensor:
 
 def with_masks(detections: Detections[Tensor], logits: Tensor, extent: Tensor) -> Detections[Tensor]:
     """Crop (detections, rows, columns) `logits`, which cover whole images of `extent`, to a window around each box."""
-    side = CROPPED_MASK_SIDE
     windows = mask_windows(detections.box)
-    steps = (torch.arange(side, device=windows.device) + 0.5) / side
-    points = windows[:, :2, None] + (windows[:, 2:, None] - windows[:, :2, None]) * steps
-    xs, ys = (2 * points / extent[:, None] - 1).unbind(1)
-    grid = torch.stack([xs[:, None, :].expand(-1, side, -1), ys[:, :, None].expand(-1, -1, side)], dim=-1)
-    cropped = functional.grid_sample(logits[:, None].float(), grid, padding_mode="border", align_corners=False)
-    return replace(detections, mask=cropped[:, 0].sigmoid(), mask_window=windows)
+    whole_image = functional.pad(extent, (2, 0))[None]
+    cropped = crop_windows(logits, whole_image, windows, CROPPED_MASK_SIDE, padding="border")
+    return replace(detections, mask=cropped.sigmoid(), mask_window=windows)
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:

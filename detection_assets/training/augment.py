@@ -68,9 +68,12 @@ def _flip(images: Tensor, targets: Targets, kinds: Collection[str]) -> tuple[Ten
             images = images.take_along_dim(sources[:, None].unsqueeze(2 + axis), dim=3 - axis)
             edges = frames[..., axis::2]
             frames[..., axis::2] = torch.where(flipped[..., None], sides[..., None] - edges, edges)
-    top_left = torch.minimum(frames[..., :2], frames[..., 2:])
-    bottom_right = torch.maximum(frames[..., :2], frames[..., 2:])
-    return images, replace(targets, boxes=torch.cat([top_left, bottom_right], dim=-1), frames=frames)
+    return images, replace(targets, boxes=torch.cat(_corners(frames), dim=-1), frames=frames)
+
+
+def _corners(frames: Tensor) -> tuple[Tensor, Tensor]:
+    """The top left and the bottom right of frames that may be flipped."""
+    return torch.minimum(frames[..., :2], frames[..., 2:]), torch.maximum(frames[..., :2], frames[..., 2:])
 
 
 def _rearrange(batch: Batch, kinds: Collection[str], mosaic_share: Tensor, canvas: Canvas) -> tuple[Tensor, Targets]:
@@ -137,8 +140,7 @@ def _rearrange(batch: Batch, kinds: Collection[str], mosaic_share: Tensor, canva
         return xy.repeat(1, 1, 2)[:, :, None]
 
     frames = targets.frames[sources] * for_boxes(scale) + for_boxes(shift)  # (count, tile, objects, xyxy)
-    top_left = torch.minimum(frames[..., :2], frames[..., 2:])
-    bottom_right = torch.maximum(frames[..., :2], frames[..., 2:])
+    top_left, bottom_right = _corners(frames)
     boxes = torch.cat([top_left, bottom_right], dim=-1).clamp(for_boxes(start), for_boxes(end))
     visible_sides = (boxes[..., 2:] - boxes[..., :2]) / (bottom_right - top_left).clamp(min=1e-6)
     visible_area = visible_sides[..., 0] * visible_sides[..., 1]
