@@ -16,7 +16,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from detection_assets.models.kinds import kind_names, settings_class
 from detection_assets.pipeline.training import Request, Training
 from detection_assets.settings.datasets import DecodingSettings
 from detection_assets.settings.models import ModelSettings, RunSettings
@@ -25,6 +24,7 @@ from detection_assets.stages.ingest import FetchSource
 from detection_assets.store import stage
 from detection_assets.store.cache import Cache
 from detection_assets_tests.sequences.episodes import EDITS, PLANNED, episode, play
+from detection_assets_tests.sequences.schema import KINDS
 
 TRIES = 8  # sequences that are played again for one input, at most
 SETTINGS = [edit for edit in EDITS if edit.startswith("set ")]
@@ -40,7 +40,7 @@ def inputs():
     records = [record for record in stage.Stage.__subclasses__() if record is not FetchSource]
     found = [(record, field.name) for record in [*records, Request] for field in dataclasses.fields(record)]
     found += [(DecodingSettings, name) for name in DecodingSettings.model_fields]
-    settings = {name for kind in kind_names() for name in settings_class(kind).model_fields}
+    settings = {name for kind in KINDS.values() for name in kind.model_fields}
     return found + [(ModelSettings, name) for name in sorted(settings - {"kind", *RunSettings.model_fields})]
 
 

@@ -14,6 +14,8 @@ from detection_assets.datasets.dataset import Dataset, LabelIds
 from detection_assets.errors import UserError
 from detection_assets.formats.loading import load_dataset
 from detection_assets.formats.registry import write_dataset, writer
+from detection_assets.models.auto.settings import AUTO
+from detection_assets.models.kinds import DEFAULT_KIND
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.project import DatasetSettings, Name, append_dataset, load_project, project_path
 from detection_assets.reports.profile_report import problem_summary
@@ -51,10 +53,9 @@ def add(path: Path, name: str | None, images: Path | None, label_format: str | N
         entry["rle_order"] = "row"
     for folder, count in list(annotations.facts.unlabelled.items())[:5]:
         print(f"\n{count:,} images have no labels. For predictions on them, add `unlabelled: {written(Path(folder))}`.")
-    append_dataset(project_path(), name, entry)
-    print(
-        f"\nAdded {name} to {project_path()}. Train it:\n  {MATERIALISE} '*{name}/{next(iter(settings.models))}/report'"
-    )
+    append_dataset(project_path(), name, entry | {"models": {DEFAULT_KIND: {}, AUTO: {"kind": AUTO}}})
+    print(f"\nAdded {name} to {project_path()}, with the models {DEFAULT_KIND} (quick) and {AUTO} (accurate).")
+    print(f"Train it:\n  {MATERIALISE} '*{name}/{AUTO}/report'")
 
 
 def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:

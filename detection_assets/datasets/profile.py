@@ -41,19 +41,26 @@ def framing_for(settings: ModelSettings, train: Dataset) -> Framing:
     return Framing(settings.fixed_image_size or suggested_image_size(train), settings.tile, settings.tile_overlap)
 
 
-def suggested_image_size(dataset: Dataset) -> int:
-    """The size at which four objects in five, and half of each class, are 20 pixels across.
-
-    It is at least 256 and at most 640, and never much above the images' own size.
-    """
-    if dataset.instances.empty:
-        return 320
+def small_object_side(dataset: Dataset) -> float:
+    """The side that four objects in five reach, and half of each class, as a share of the image's longer side."""
     objects = dataset.objects_with_images()
     sides = pd.Series(object_sides(objects))
     by_class = sides.groupby(objects.class_name).agg(["median", "size"])
-    needed = 20 / min([sides.quantile(0.2), *by_class["median"][by_class["size"] >= 20]])
-    native = dataset.images[["width", "height"]].max(axis=1).median()
-    return round_up(min(max(needed, 256), 640, max(native, 128)), 32)
+    return min([sides.quantile(0.2), *by_class["median"][by_class["size"] >= 20]])
+
+
+def suggested_image_size(dataset: Dataset) -> int:
+    if dataset.instances.empty:
+        return 320
+    return image_size_for(small_object_side(dataset), dataset.images[["width", "height"]].max(axis=1).median())
+
+
+def image_size_for(small_object: float, photo_size: float) -> int:
+    """The size at which a small object is 20 pixels across.
+
+    It is at least 256 and at most 640, and never much above the photos' own size.
+    """
+    return round_up(min(max(20 / small_object, 256), 640, max(photo_size, 128)), 32)
 
 
 def profile(dataset: Dataset) -> Profile:

@@ -61,6 +61,11 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     return Hardware(torch.device(device), getattr(torch, precision))
 
 
+def cpu_power() -> int:
+    """The cores that PyTorch uses. One with bfloat16 counts twice."""
+    return torch.get_num_threads() * (1 if choose_hardware("cpu").dtype == torch.float32 else 2)
+
+
 @contextmanager
 def reserved_hardware(settings: ModelSettings) -> Iterator[Hardware]:
     """The hardware for one training. A GPU is held by a file lock, which the system frees if the process dies."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
@@ -135,6 +136,9 @@ class Detector(nn.Module, ABC, Generic[SettingsT]):
 
     def prepare(self, start: SettingsT | None, examples: Iterable[tuple[Tensor, Targets]]) -> None:
         """Called before the first step. `examples` are a few unaugmented training images of each class, singly."""
+
+    def keep_features_in(self, folder: Path) -> None:
+        """Called before `prepare`, under autocast. Later trainings at this input size are given the same folder."""
 
     @abstractmethod
     def losses(self, images: Tensor, targets: Targets) -> Losses:

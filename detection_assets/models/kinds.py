@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import PlainValidator, SerializeAsAny, ValidationInfo
 
 from detection_assets.errors import UserError, load_plugin
+from detection_assets.models.auto.settings import AUTO, AutoSettings
 from detection_assets.models.ensemble import ENSEMBLE, EnsembleSettings
 from detection_assets.models.grid.settings import GridSettings
 from detection_assets.models.huggingface.settings import HuggingFaceSettings
@@ -29,7 +30,7 @@ _BUILT_IN: dict[str, type[ModelSettings]] = {
 
 
 def kind_names() -> list[str]:
-    """The kinds that are trained, which is all but the ensemble."""
+    """The kinds of network, which is all but `auto` and the ensemble."""
     return list(dict.fromkeys([*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names)]))
 
 
@@ -55,8 +56,10 @@ def _parse_by_kind(values: Any, info: ValidationInfo) -> ModelSettings | Ensembl
     values = {"kind": DEFAULT_KIND} | (values or {})
     if values["kind"] == ENSEMBLE:
         return EnsembleSettings.model_validate(values)
+    if values["kind"] == AUTO:
+        return AutoSettings.model_validate(values)
     if str(values["kind"]) not in _BUILT_IN and values["kind"] not in kind_names():
-        kinds = ", ".join(map(repr, [*kind_names(), ENSEMBLE]))
+        kinds = ", ".join(map(repr, [*kind_names(), AUTO, ENSEMBLE]))
         raise ValueError(f"there is no `kind` {values['kind']!r}; the kinds are {kinds}")
     return settings_class(values["kind"]).model_validate(values, context=info.context)
 

@@ -126,7 +126,8 @@ class ModelPipeline:
         classes = [name for name in labels.class_ids if name in model.card.classes]
         attributes = [name for name in labels.attribute_ids if name in model.card.attributes]
         reordered = classes != model.card.classes or attributes != model.card.attributes
-        return model.provenance.warm_started or reordered or self._has_gpu_preset(model)
+        kept_choice = any(each.provenance.choice and each.provenance.choice.kept for each in model.networks())
+        return model.provenance.warm_started or reordered or kept_choice or self._has_gpu_preset(model)
 
     def report(self) -> tuple[Artifact[Facts], Path, list[Verdict]]:
         """The report's artifact, its copy under `reports`, and the gate's verdicts."""
@@ -184,7 +185,7 @@ class ModelPipeline:
         if not (isinstance(self.settings, ModelSettings) and isinstance(model.card, ModelCard)):
             return {}
         asked = Recipe.of(self.settings.for_training().sized(gpu=gpu)).values() | {"tta": self.settings.tta}
-        used = asked | model.provenance.settings | {"tta": bool(model.card.tta)}
+        used = asked | model.provenance.asked | {"tta": bool(model.card.tta)}
         searched = {"search", *(model.provenance.search.winner if model.provenance.search else ())}
         return {name: used[name] for name in asked if name not in searched and used[name] != asked[name]}
 

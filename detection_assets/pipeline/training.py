@@ -7,10 +7,15 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from detection_assets.errors import DamagedError
+from detection_assets.models.auto.plan import plan
+from detection_assets.models.auto.settings import AutoSettings
+from detection_assets.models.auto.survey import Survey
 from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.survey import survey_for
 from detection_assets.release.format_1 import check_files, is_format_1
 from detection_assets.release.model import PROVENANCE_FILE, TrainedModel
 from detection_assets.settings.card import ModelCard, TtaPass
+from detection_assets.settings.choice import Choice
 from detection_assets.settings.models import ModelSettings
 from detection_assets.stages.evaluation import JUDGED_SPLITS
 from detection_assets.stages.subsets import SplitDataset, Subset, labels_fingerprint
@@ -38,6 +43,7 @@ class Request:
     train: Subset
     val: Subset
     recipe: Recipe
+    survey: Survey | None = None  # from which `auto` chooses
 
     @property
     def key(self) -> str:
@@ -51,18 +57,18 @@ class Training:
     settings: ModelSettings  # the project's, or a run's
     data: SplitDataset  # audited
 
-    def targets(self, settings: ModelSettings | None = None) -> Targets:
-        train = self.data.subset("train", "anonymous")
-        stage = BuildTargets(train, Recipe.of((settings or self.settings).for_targets()))
-        return Targets(self.dataset.cache.build(f"{self.name}/targets", stage), train)
+    def targets(self) -> Targets:
+        """Under `auto`, those of the hardware that last trained on this request, or else of a CPU."""
+        if not isinstance(self.settings, AutoSettings):
+            return self._targets(self.settings)
+        request = self._request()
+        record = Trainings(self.dataset.state, self.name).get(request.key)
+        settings, _ = _chosen(request, gpu=bool(record and record.gpu))
+        return self._targets(settings)
 
     def model(self, placement: Placement, *, force: bool) -> TrainedModel:
         """Train, unless a version exists for this data and these settings. `force` trains again, from a cold start."""
-        request = Request(
-            self.data.subset("train", "anonymous"),
-            self.data.subset("val", "anonymous"),
-            Recipe.of(self.settings.for_training()),
-        )
+        request = self._request(afresh=force)
         trainings = Trainings(self.dataset.state, self.name)
         record = trainings.get(request.key)
         attempt = record.attempt if record else 0
@@ -78,6 +84,17 @@ class Training:
             parent = model.provenance.parent
             trainings.put(request.key, TrainingRecord(version=model.version, parent=parent, gpu=gpu, attempt=attempt))
         return self._made_current(model)
+
+    def _request(self, *, afresh: bool = False) -> Request:
+        train = self.data.subset("train", "anonymous")
+        chooses = isinstance(self.settings, AutoSettings)
+        survey = survey_for(self.dataset, self.name, train, afresh=afresh) if chooses else None
+        return Request(train, self.data.subset("val", "anonymous"), Recipe.of(self.settings.for_training()), survey)
+
+    def _targets(self, settings: ModelSettings) -> Targets:
+        train = self.data.subset("train", "anonymous")
+        stage = BuildTargets(train, Recipe.of(settings.for_targets()))
+        return Targets(self.dataset.cache.build(f"{self.name}/targets", stage), train)
 
     def _existing(self, request: Request, record: TrainingRecord | None) -> TrainedModel | None:
         """A model in the cache or a release, if it is what `record` names, or else if it fits the request."""
@@ -115,7 +132,7 @@ class Training:
             today = fingerprint([labels_fingerprint(dataset.split(split)) for split in ("train", "val")])
         else:
             today = data_version(request.train, request.val)
-        return model.provenance.data_version == today and model.provenance.revision == self.settings.revision
+        return model.provenance.data_version == today
 
     def _train(
         self,
@@ -128,7 +145,9 @@ class Training:
         force: bool,
     ) -> TrainedModel:
         cache = self.dataset.cache
-        settings = request.recipe.settings
+        settings, choice = _chosen(request, gpu=gpu)
+        for decision in choice.decisions if choice else ():
+            logger.info(f"{decision.subject}: {decision.choice}. {decision.reason}")
         search = None
         if settings.search:
             searching = RunSearch(request.train, None if settings.search.folds else request.val, request.recipe, gpu)
@@ -138,8 +157,8 @@ class Training:
         parent = None if force else self._parent(recipe, record)
         if parent:
             logger.info(f"Starting from the champion, {parent.version}")
-        targets = self.targets(settings)  # a search's winner may call for others
-        stage = TrainNetwork(targets, request.val, recipe, parent, search, attempt)
+        targets = self._targets(settings)  # a search's winner, or the choice for a GPU, may call for others
+        stage = TrainNetwork(targets, request.val, recipe, parent, search, attempt, choice)
         return TrainedModel.of(cache.build(f"{self.name}/weights", stage, placement, force=force))
 
     def _parent(self, recipe: Recipe, record: TrainingRecord | None) -> TrainedModel | None:
@@ -153,8 +172,7 @@ class Training:
         if not (release and self.settings.warm_start):
             return None
         parent = registry.open(release).model
-        same_network = recipe.made(parent) and parent.provenance.revision == self.settings.revision
-        return parent if same_network and self._may_inherit(parent) else None
+        return parent if _trained_with(recipe, parent) and self._may_inherit(parent) else None
 
     def _may_inherit(self, model: TrainedModel) -> bool:
         """Not if it or an ancestor trained on a picture that is now judged on."""
@@ -180,8 +198,25 @@ def _is_version(model: TrainedModel, version: str) -> bool:
     return version in (model.version, model.provenance.twin_version)
 
 
+def _chosen(request: Request, *, gpu: bool) -> tuple[ModelSettings, Choice | None]:
+    """The request's own settings, or those that `auto` chooses."""
+    settings = request.recipe.settings
+    if not (isinstance(settings, AutoSettings) and request.survey):
+        return settings, None
+    asked = settings.sized(gpu=gpu)
+    chosen, decisions = plan(asked, request.survey)
+    kept = request.survey.data_version != request.train.identity()
+    return chosen.for_training(), Choice(asked=Recipe.of(asked).values(), decisions=decisions, kept=kept)
+
+
+def _trained_with(recipe: Recipe, model: TrainedModel) -> bool:
+    return recipe.matches(model.provenance.settings) and model.provenance.revision == recipe.settings.revision
+
+
 def _made_by(request: Request, model: TrainedModel, *, gpu: bool) -> bool:
-    return replace(request.recipe, settings=request.recipe.settings.sized(gpu=gpu)).made(model)
+    settings, choice = _chosen(request, gpu=gpu)
+    recipe = replace(request.recipe, settings=settings.sized(gpu=gpu))
+    return _trained_with(recipe, model) and model.provenance.choice == choice
 
 
 def _has_gpu(device: str) -> bool:

@@ -11,6 +11,7 @@ import pandas as pd
 from detection_assets.inference.predictor import LAST_WEIGHTS_FILE, ONNX_FILE, Predictor
 from detection_assets.release import format_1
 from detection_assets.settings.card import Calibration, EnsembleCard, ModelCard, read_card
+from detection_assets.settings.choice import Choice
 from detection_assets.settings.search import SearchResult
 from detection_assets.store.seals import MANIFEST, Manifest
 from detection_assets.store.stage import FACTS_FILE, Artifact, Facts
@@ -42,11 +43,17 @@ class Provenance(Facts):
     parent: str | None = None  # the version that it started from
     training: TrainingSummary | None = None
     search: SearchResult | None = None
+    choice: Choice | None = None  # under `kind: auto`
     collisions: int = 0
     recall_ceiling: float = 1
 
     # Of an ensemble
     members: dict[str, str] = {}  # each one's version
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The settings before `auto` chose any."""
+        return self.choice.asked if self.choice else self.settings
 
     def write(self, folder: Path) -> None:
         (folder / PROVENANCE_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")

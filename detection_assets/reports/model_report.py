@@ -16,6 +16,7 @@ from detection_assets.evaluation.thresholds import operating_points
 from detection_assets.geometry.boxes import COCO_IOUS, XYXY
 from detection_assets.reports import charts
 from detection_assets.reports.pages import card, legend, render
+from detection_assets.settings.choice import Choice
 from detection_assets.settings.search import SearchResult
 
 # These keep the file small at any dataset size.
@@ -49,6 +50,7 @@ class ReportInputs:
     comparison: Comparison | None = None
     notes: Sequence[str] = ()
     search: SearchResult | None = None
+    choice: Choice | None = None
 
 
 class _Tile(NamedTuple):

@@ -93,6 +93,7 @@ class WriteReport(Stage[Facts]):
             comparison=comparison,
             notes=self._notes(compared=comparison is not None),
             search=model.provenance.search,
+            choice=model.provenance.choice,
         )
         (work.folder / PAGE_FILE).write_text(model_report(inputs), encoding="utf-8")
         shown = list(scorings.values())[-1]

@@ -15,6 +15,7 @@ from detection_assets.models.ensemble import ENSEMBLE
 from detection_assets.release.model import Provenance, TrainedModel, now, write_trained_on
 from detection_assets.reports import drawing
 from detection_assets.settings.card import EnsembleCard, ModelCard, TtaPass, read_network_card
+from detection_assets.settings.choice import Choice
 from detection_assets.settings.models import ModelSettings, RunSettings
 from detection_assets.settings.search import SearchResult
 from detection_assets.stages.evaluation import Predictions
@@ -50,9 +51,8 @@ class Recipe:
         files = {name: f"local files {fingerprint(identity(files))}" for name, files in self.files.items()}
         return self.settings.model_dump(mode="json", exclude=set(RunSettings.model_fields)) | files
 
-    def made(self, model: TrainedModel) -> bool:
-        """Whether the model was trained with these settings. One that its release lacked counts as its default."""
-        recorded = model.provenance.settings
+    def matches(self, recorded: dict[str, Any]) -> bool:
+        """Whether a provenance has these settings. One that its release lacked counts as its default."""
         changed = {"kind", *keyed_fields(self.settings)}
         return all(
             recorded[name] == value if name in recorded else name not in changed
@@ -144,6 +144,7 @@ class TrainNetwork(Stage[Provenance]):
     parent: TrainedModel | None = None  # to start from; it lies among the releases
     search: SearchResult | None = None  # that chose the settings
     attempt: int = 0  # how many times it has been forced
+    choice: Choice | None = None  # that gave the settings
 
     def run(self, work: Workspace) -> Provenance:
         from detection_assets.training import recipe, torchrun
@@ -188,6 +189,7 @@ class TrainNetwork(Stage[Provenance]):
             parent=self.parent.version if self.parent else None,
             training=summary,
             search=self.search,
+            choice=self.choice,
             collisions=targets.facts.collisions,
             recall_ceiling=targets.facts.recall_ceiling,
         )

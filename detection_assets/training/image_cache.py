@@ -14,7 +14,7 @@ from detection_assets.datasets.images import image_files
 from detection_assets.errors import DamagedError
 from detection_assets.geometry.framing import Framing
 from detection_assets.inference.detections import Picture, load_pictures
-from detection_assets.store.atomic import discard_drafts, publishing, subfolders, withdraw
+from detection_assets.store.atomic import discard, discard_drafts, publishing, subfolders, withdraw
 from detection_assets.store.fingerprints import fingerprint
 from detection_assets.store.seals import seal, verify
 from detection_assets.store.tables import read_table, write_table
@@ -55,6 +55,11 @@ def cached_pictures(images: pd.DataFrame, framing: Framing, shards: Path) -> lis
     ]
 
 
+def features_folder(shards: Path, framing: str) -> Path:
+    """Where a frozen encoder's features of a framing's images are kept. They are pruned with any of its shards."""
+    return shards.with_name("features") / framing
+
+
 def prune_shards(shards: Path, framings: Collection[str], content_hashes: Collection[str]) -> int:
     """Remove the shards of other framings, and those whose images have mostly gone. Returns how many went."""
     removed = 0
@@ -63,6 +68,7 @@ def prune_shards(shards: Path, framings: Collection[str], content_hashes: Collec
             for shard, index in _intact_shards(folder):
                 # The live images of a mostly dead shard are cached again when they are next needed.
                 if folder.name not in framings or index.content_hash.map(content_hashes.__contains__).mean() < 0.5:
+                    discard(features_folder(shards, folder.name))
                     withdraw(shard)
                     removed += 1
     return removed

@@ -24,7 +24,7 @@ from detection_assets.models.base import ClassRows, Detector, Targets, carry_row
 from detection_assets.settings.card import ModelCard, read_network_card
 from detection_assets.settings.models import ModelSettings
 from detection_assets.training import ranks
-from detection_assets.training.image_cache import cached_pictures
+from detection_assets.training.image_cache import cached_pictures, features_folder
 from detection_assets.training.loop import batch_size_for, train
 from detection_assets.training.progress import Progress, write_epochs
 from detection_assets.training.summary import TrainingSummary
@@ -64,7 +64,8 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
         train_set = TrainSet(card, job.targets, job.images, job.shards)
         cold_start = None if job.parent else job.settings
         with torch.no_grad(), hardware.autocast():
-            place(detector, hardware.device).prepare(cold_start, _examples(train_set, hardware.device))
+            place(detector, hardware.device).keep_features_in(features_folder(job.shards, card.framing.name))
+            detector.prepare(cold_start, examples(train_set, hardware.device))
         val = _sample(job.val)
         rank_images = val.images[ranks.number() :: ranks.count()]
         pictures = cached_pictures(rank_images, card.framing, job.shards)
@@ -127,7 +128,8 @@ def _starting_point(job: TrainJob) -> Detector:
     return detector
 
 
-def _examples(train_set: TrainSet, device: torch.device) -> Iterator[tuple[Tensor, Targets]]:
+def examples(train_set: TrainSet, device: torch.device) -> Iterator[tuple[Tensor, Targets]]:
+    """For `Detector.prepare`."""
     for position in train_set.examples(_EXAMPLES):
         batch = Batch(*(tensor.to(device) for tensor in train_set.batch([position])))
         yield as_input(batch.images), batch.targets()

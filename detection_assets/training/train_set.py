@@ -76,11 +76,15 @@ class TrainSet:
 
     def examples(self, limit: int) -> list[int]:
         """The positions of up to `limit` images, taken for each class in turn."""
-        objects = pd.DataFrame({"label": self._arrays["classes"]})
-        objects["position"] = np.repeat(np.arange(len(self)), np.diff(self._starts))
-        objects = objects.drop_duplicates().sample(frac=1, random_state=0)
-        turns = objects.groupby("label").cumcount()
-        return objects.position.iloc[np.argsort(turns, kind="stable")].unique()[:limit].tolist()
+        positions = np.repeat(np.arange(len(self)), np.diff(self._starts))
+        return by_class_in_turn(self._arrays["classes"], positions, limit).tolist()
+
+
+def by_class_in_turn(classes: np.ndarray, images: np.ndarray, limit: int) -> np.ndarray:
+    """Up to `limit` images, given each object's class and image, so that a rare class is among them."""
+    objects = pd.DataFrame({"label": classes, "image": images}).drop_duplicates().sample(frac=1, random_state=0)
+    turns = objects.groupby("label").cumcount()
+    return objects.image.iloc[np.argsort(turns, kind="stable")].drop_duplicates().to_numpy()[:limit]
 
 
 class Written(NamedTuple):

@@ -23,7 +23,8 @@ def test_add_prints_what_it_found_and_writes_the_entry(tmp_path):
     printed = command("add", "My Céll-set").stdout
     assert "voc: 1 usable images, 1 objects" in printed
     assert "`unlabelled: My Céll-set/test`" in printed
-    assert (tmp_path / "detection.yaml").read_text().endswith("  my_cell_set:\n    path: My Céll-set\n")
+    entry = "  my_cell_set:\n    path: My Céll-set\n    models:\n      grid: {}\n      auto:\n        kind: auto\n"
+    assert (tmp_path / "detection.yaml").read_text().endswith(entry)
     assert "already has" in failure("add", "My Céll-set")
     assert "No labels were recognised" in failure("add", "My Céll-set/test")
 

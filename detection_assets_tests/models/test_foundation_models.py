@@ -19,6 +19,7 @@ from detection_assets.models import feature_cache, segmenter
 from detection_assets.models.detections import Detections
 from detection_assets.models.grid.detector import Grid
 from detection_assets.models.grid.encoder import Encoder
+from detection_assets.pipeline.pruning import prune
 from detection_assets_tests.models.builders import card, exported
 from detection_assets_tests.models.families import save_segmenter
 from detection_assets_tests.support import stages_for
@@ -45,16 +46,46 @@ def test_an_unfit_encoder_is_named(name, cause):
         Encoder(name, 8, pretrained=False)
 
 
-def test_each_image_is_encoded_once_and_a_full_cache_changes_no_weight(tmp_path, shapes, monkeypatch):
+@pytest.fixture
+def encoded(monkeypatch):
+    """How many images each call of an encoder was given."""
     calls = []
     tokens = Encoder._tokens
     monkeypatch.setattr(Encoder, "_tokens", lambda self, images: calls.append(len(images)) or tokens(self, images))
-    stages = stages_for(tmp_path / "a", shapes, encoder="test_vit", epochs=2)
+    return calls
+
+
+def test_each_image_is_encoded_once_and_a_full_cache_changes_no_weight(tmp_path, shapes, monkeypatch, encoded):
+    settings = {"encoder": "test_vit", "epochs": 2, "device": "cpu"}
+    stages = stages_for(tmp_path / "a", shapes, **settings)
     cached = stages.model()
-    assert sum(calls) == len(stages.dataset.dataset().split("train", "val").images)
+    images = len(stages.dataset.dataset().split("train", "val").images)
+    assert sum(encoded) == images
     monkeypatch.setattr(feature_cache, "MAX_BYTES", 0)
-    assert stages_for(tmp_path / "b", shapes, encoder="test_vit", epochs=2).model().version == cached.version
-    assert sum(calls) > 3 * 40
+    assert stages_for(tmp_path / "b", shapes, **settings).model().version == cached.version
+    assert sum(encoded) == 2 * images
+    monkeypatch.setattr(feature_cache, "MAX_DISK_BYTES", 0)
+    assert stages_for(tmp_path / "c", shapes, **settings).model().version == cached.version
+    assert sum(encoded) > 4 * images
+
+
+def test_features_serve_the_next_training_of_the_same_encoder_until_they_are_pruned(tmp_path, shapes, encoded):
+    def newly_encoded(**settings):
+        encoded.clear()
+        stages = stages_for(tmp_path, shapes, encoder="test_vit", device="cpu", **{"precision": "float32"} | settings)
+        stages.model()
+        prune(stages.dataset)
+        return sum(encoded)
+
+    images = newly_encoded()
+    files = list(tmp_path.glob("store/cache/d/features/*/*/*"))
+    assert len(files) == images > 40
+    files[0].write_bytes(files[0].read_bytes()[:-1])
+    assert newly_encoded(epochs=2) == 1
+    assert newly_encoded(seed=1) == images  # an encoder without published weights is then another
+    assert newly_encoded(precision="bfloat16") == images
+    newly_encoded(image_size=32)
+    assert len(list(tmp_path.glob("store/cache/d/features/*/*/*"))) == images
 
 
 def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():

@@ -1,9 +1,11 @@
 """The things that users do to a project."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 from detection_assets.errors import UserError
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.state.registry import Registry
 from detection_assets_tests.sequences.stand_ins import COLOURS
 from detection_assets_tests.sequences.world import FORMATS, content_hash
@@ -182,6 +184,19 @@ def search_on_val(world):
 @action
 def search_with_folds(world):
     world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2, "folds": 2}
+
+
+@action
+def leave_the_choice_to_auto(world):
+    world.entry["models"]["a"] = {"kind": "auto", "image_size": 64}
+
+
+@action
+def write_down_what_auto_chose(world):
+    with suppress(UserError):
+        provenance = ModelPipeline(world.pipeline(), "a").current_model().provenance
+        if provenance.choice:
+            world.entry["models"]["a"] = provenance.settings
 
 
 @action

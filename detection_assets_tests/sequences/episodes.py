@@ -18,7 +18,7 @@ from detection_assets.pipeline.pruning import prune
 from detection_assets.pipeline.views import connect
 from detection_assets.settings.datasets import SplitSettings
 from detection_assets.state.registry import Registry
-from detection_assets.store.stage import Facts
+from detection_assets.store.stage import Facts, keyed_fields
 from detection_assets_tests.sequences import stand_ins
 from detection_assets_tests.sequences.actions import ACTIONS, back_up
 from detection_assets_tests.sequences.schema import setting_actions
@@ -46,6 +46,8 @@ PLANNED = [
     ["label_an_unlabelled_photo", "add_photos", "set a.warm_start", "add_a_flipped_copy", "set duplicates"],
     ["rename_the_dataset_and_its_folders", "edit_a_train_label", "rename_the_dataset"],
     ["ask_for_no_false_alarm"],
+    ["leave_the_choice_to_auto", "add_photos", ("reorder_the_labels", "forced"), "write_down_what_auto_chose"],
+    ["leave_the_choice_to_auto", "set a.plan_for", "move_to_another_machine", "add_a_class", "set a.plan_for"],
 ]
 
 _TABLES = ["images", "instances", "problems", "epochs", "predictions", "metrics", "metric_history", "releases"]
@@ -306,12 +308,12 @@ def _check_the_models(world, dataset, overrides):
         asked = asked.overridden({"seed": 7, "search": None}) if asked.search else asked
         ignored = {"tta", "warm_start"} | ({"tile_overlap"} if not asked.tile else set())
         ignored |= set() if asked.predicts_instances else {"masks", "attributes"}
+        seen = weights["settings"]
+        if asked.kind == "auto":  # it passes on what is given, and records all that it was asked
+            given = keyed_fields(asked).keys() - {"plan_for", "augment"}
+            seen = model.provenance.asked | {key: seen.get(key) for key in given}
         differences = [
-            {
-                key
-                for key, value in stand_ins.settings_seen(asked.sized(gpu=gpu)).items()
-                if weights["settings"].get(key) != value
-            }
+            {key for key, value in stand_ins.settings_seen(asked.sized(gpu=gpu)).items() if seen.get(key) != value}
             for gpu in (False, True)
         ]
         assert min(differences, key=len) <= ignored

@@ -5,9 +5,11 @@ from functools import partial
 
 from pydantic import ValidationError
 
+from detection_assets.models.auto.settings import AutoSettings
 from detection_assets.models.kinds import kind_names, settings_class
 from detection_assets.project import DatasetSettings
 
+KINDS = {kind: settings_class(kind) for kind in kind_names()} | {"auto": AutoSettings}
 # Free text, paths and nested settings have no values that a schema could suggest.
 EXAMPLES = {
     "path": ["data", "data/labels.json", "data/labels.csv"],
@@ -69,9 +71,9 @@ def setting_actions():
     for name, schema in DatasetSettings.model_json_schema()["properties"].items():
         actions[f"set {name}"] = partial(_set_for_dataset, name, values_of(name, schema))
     kinds_by_setting = {}
-    for kind in kind_names():
-        for name, schema in settings_class(kind).model_json_schema()["properties"].items():
-            values = kind_names() if name == "kind" else values_of(name, schema)
+    for kind, settings in KINDS.items():
+        for name, schema in settings.model_json_schema()["properties"].items():
+            values = list(KINDS) if name == "kind" else values_of(name, schema)
             kinds_by_setting.setdefault(name, {})[kind] = values
     return actions | {f"set a.{name}": partial(_set_for_model, name, kinds) for name, kinds in kinds_by_setting.items()}
 
@@ -100,7 +102,7 @@ def _set_for_model(name, values_by_kind, world):
 
 
 def _plain_model(kind):
-    required = [name for name, field in settings_class(kind).model_fields.items() if field.is_required()]
+    required = [name for name, field in KINDS[kind].model_fields.items() if field.is_required()]
     return {"kind": kind, "image_size": 64} | {name: EXAMPLES[name][0] for name in required}
 
 

@@ -97,10 +97,16 @@ def standing_in(machine):
         path.write_text(digest(card, machine.torch_version))
 
     def describe(checkpoint, pretrained, image_size):
-        config = {"text": Path(checkpoint, "config.json").read_text()}
+        config = {"text": Path(checkpoint, "config.json").read_text() if Path(checkpoint).is_dir() else checkpoint}
         return CheckpointSpec(config=config, mean=[0], std=[1], pretrained=pretrained), image_size or 64, Resize(1)
 
+    def probe(*given):
+        """From 0 to 1, so that every choice comes up."""
+        return int(labels_digest(given[-1])[:4], 16) / 0xFFFF
+
     replacements = {
+        "training.probe.detector_ap": probe,
+        "training.probe.segmenter_iou": lambda *given: 0.6 + 0.4 * probe(*given),
         "training.recipe.fit": fit,
         "training.torchrun.fit_on_ranks": fit,
         "training.search.search": search,

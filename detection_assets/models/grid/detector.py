@@ -1,6 +1,6 @@
 """The grid detector's loss and decoding."""
 
-from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from detection_assets.models.backbones import Backbone, backbone_rate_shares, ne
 from detection_assets.models.base import CellTargets, ClassRows, Design, Detector, Losses, Origin, Targets
 from detection_assets.models.design import ObjectShapes
 from detection_assets.models.detections import Detections
-from detection_assets.models.feature_cache import FeatureCache
 from detection_assets.models.grid.encoder import Encoder
 from detection_assets.models.grid.instances import DETAIL_STRIDE, FeatureMaps, InstanceHead, Proposals
 from detection_assets.models.grid.network import Head, Neck
@@ -82,9 +81,9 @@ class Grid(Detector[GridSettings]):
 
         return with_segmenter(design, settings.segmenter, settings.segmenter_size)
 
-    def prepare(self, start: GridSettings | None, examples: Iterable[tuple[Tensor, Targets]]) -> None:
-        if self.encoder and self.encoder.mean.is_cpu:  # a GPU is quick enough to encode each augmented image
-            self.encoder.cache = FeatureCache()
+    def keep_features_in(self, folder: Path) -> None:
+        if self.encoder:
+            self.encoder.keep_features_in(folder)
 
     def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
         outputs = self._predict(images)

@@ -1,5 +1,6 @@
 """A frozen vision transformer, whose features join the backbone's."""
 
+from pathlib import Path
 from typing import Any, Self
 
 import timm
@@ -11,7 +12,7 @@ from torch.nn import functional
 from detection_assets.errors import TransientError, UserError
 from detection_assets.geometry.boxes import round_up
 from detection_assets.models.base import Origin
-from detection_assets.models.feature_cache import FeatureCache, key_of
+from detection_assets.models.feature_cache import StoredFeatures, key_of, weights_key
 from detection_assets.settings import card
 
 STRIDE = 16  # images are scaled until a patch covers this
@@ -44,12 +45,17 @@ class Encoder(nn.Module):
         self.body = _vision_transformer(name, pretrained=pretrained).requires_grad_(False).eval()
         self.read_blocks = [max(round(share * len(self.body.blocks)), 1) - 1 for share in DEPTHS]
         self.projection = nn.Linear(len(set(self.read_blocks)) * self.body.embed_dim, channels)
-        self.cache: FeatureCache | None = None
+        self.cache: StoredFeatures | None = None
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, 255 * torch.tensor(self.body.pretrained_cfg[statistic]).view(3, 1, 1))
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
+
+    def keep_features_in(self, folder: Path) -> None:
+        if self.mean.is_cpu:  # a GPU is quick enough to encode each augmented image
+            dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+            self.cache = StoredFeatures(folder / f"{weights_key(self.body)}-{dtype}")
 
     def forward(self, images: Tensor, origin: Origin | None = None) -> Tensor:
         """With a cache, augmented images get the features of their `origin`, moved as their pixels were."""

@@ -1,0 +1,1 @@
+"""The kind that chooses another kind, and its settings, from the training data and the hardware."""
