@@ -82,7 +82,10 @@ def _padded(pictures: Sequence[Picture], shape: tuple[int, int]) -> np.ndarray:
 def _in_original_pixels(
     card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture], floors: np.ndarray
 ) -> tuple[Detections[np.ndarray], np.ndarray]:
-    """A batch's detections that lie in their image and reach their class's floor; and which a tile's edge cuts."""
+    """A batch's detections that lie in their image and reach their class's floor; and which a tile's edge cuts.
+
+    Each image's best come first.
+    """
     windows = np.array([picture.window for picture in pictures])[detections.image]
     shown_sizes = np.array([picture.pixels.shape[1::-1] for picture in pictures])[detections.image]
     start = np.tile(windows[:, :2], 2)
@@ -99,7 +102,9 @@ def _in_original_pixels(
         kept &= ~seen_better
     kept &= scores >= floors[detections.label]
     mask_windows = None if detections.mask_window is None else detections.mask_window * scales + start
-    return replace(detections, box=boxes, score=scores, mask_window=mask_windows)[kept], cut[kept]
+    order = np.lexsort((-detections.score, detections.image))  # a segmenter changes scores after NMS
+    rows = order[kept[order]]
+    return replace(detections, box=boxes, score=scores, mask_window=mask_windows)[rows], cut[rows]
 
 
 def _table(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture]) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from detection_assets.settings.models import ModelSettings
 class Preset(NamedTuple):
     backbone: str
     channels: int  # the width after the backbone
+    encoder: str | None = None
 
 
 PRESETS = {
@@ -51,7 +52,7 @@ class BackboneSettings(ModelSettings):
     target_fields: ClassVar[tuple[str, ...]] = ("backbone",)  # some take only squares
 
     size: Literal["auto", "small", "medium", "large"] = Field(
-        "auto", description="A preset backbone and width. `auto`: small on a CPU, medium on a GPU."
+        "auto", description="A preset network. `auto`: small on a CPU, medium on a GPU."
     )
     backbone: str = Field("auto", description="A timm model's name. `auto`: that of `size`.")
     pretrained: bool = Field(True, description="Start from the backbone's published weights.")
@@ -63,9 +64,12 @@ class BackboneSettings(ModelSettings):
     def sized(self, *, gpu: bool) -> Self:
         default_size = "medium" if gpu else "small"
         size = default_size if self.size == "auto" else self.size
-        preset = PRESETS[size]._asdict() | {"size": size}
+        preset = self._preset(size)._asdict() | {"size": size}
         unset = [name for name in preset if name in type(self).model_fields and getattr(self, name) in (None, "auto")]
         return self.model_copy(update={name: preset[name] for name in unset})
+
+    def _preset(self, size: str) -> Preset:
+        return PRESETS[size]
 
     @model_validator(mode="after")
     def _usable_weights(self) -> Self:

@@ -65,7 +65,7 @@ class Segmenter(nn.Module):
         return super().train(False)
 
     def forward(self, images: Tensor, detections: Detections[Tensor]) -> Detections[Tensor]:
-        """Those of the detections that reach `MIN_SCORE`, with their masks."""
+        """Those of the detections that reach `MIN_SCORE`, with their masks. A doubtful mask lowers its score."""
         detections = detections[rows_where(detections.score > MIN_SCORE)[:, 0]]
         extent = extent_of(images)
         pixels = functional.interpolate((images - self.mean) / self.std, (self.size, self.size), mode="bilinear")
@@ -74,4 +74,6 @@ class Segmenter(nn.Module):
         prompts = functional.pad(detections.box * self.size / extent.repeat(2), (0, 0, 0, 1))
         embeddings = [maps[image] for maps in self.sam.get_image_embeddings(pixels)]
         output = self.sam(image_embeddings=embeddings, input_boxes=prompts[:, None], multimask_output=False)
+        quality = output.iou_scores[:-1, 0, 0].float()
+        detections = replace(detections, score=detections.score * quality**2)
         return with_masks(detections, output.pred_masks[:-1, 0, 0], extent)

@@ -108,6 +108,18 @@ def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():
     assert detect(refining, engine, [Picture("a", np.array(image), image.size, (0, 0, 320, 224))]).empty
 
 
+def test_a_box_around_nothing_falls_behind_one_around_a_disc():
+    image = Image.new("RGB", (320, 224), (90, 140, 200))
+    ImageDraw.Draw(image).ellipse((180, 40, 279, 139), (220, 30, 30))
+    sam = segmenter.Segmenter(segmenter.describe(SAM, 512), SAM)
+    boxes = torch.tensor([[20.0, 100, 90, 180], [178, 38, 282, 142]])
+    prompts = Detections(torch.tensor([0, 0]), boxes, torch.tensor([0.9, 0.85]), torch.tensor([0, 0]))
+    made = sam(torch.from_numpy(np.array(image)[None]).permute(0, 3, 1, 2).float(), prompts).map(torch.Tensor.numpy)
+    found = detect(card(size=320), lambda _: made, [Picture("a", np.array(image), image.size, (0, 0, 320, 224))])
+    assert found.x1.tolist() == [178, 20]
+    assert 0.75 < found.score[0] < 0.85
+
+
 def test_a_segmenter_that_is_not_sam_is_named(tmp_path):
     transformers.ResNetConfig().save_pretrained(tmp_path)
     with pytest.raises(UserError, match=r"`segmenter` .* could not be loaded .*`model_type` is resnet"):

@@ -5,10 +5,22 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from detection_assets.models.backbone_settings import BackboneSettings, Checkpoint, SegmenterSize, checkpoint_files
+from detection_assets.models.backbone_settings import (
+    PRESETS,
+    BackboneSettings,
+    Checkpoint,
+    Preset,
+    SegmenterSize,
+    checkpoint_files,
+)
 
 if TYPE_CHECKING:
     from detection_assets.models.base import Detector
+
+ENCODER_PRESETS = {
+    "medium": PRESETS["small"]._replace(encoder="vit_small_patch14_dinov2.lvd142m"),
+    "large": PRESETS["small"]._replace(channels=96, encoder="vit_base_patch14_dinov2.lvd142m"),
+}
 
 
 class GridSettings(BackboneSettings):
@@ -16,7 +28,7 @@ class GridSettings(BackboneSettings):
 
     kind: Literal["grid"] = "grid"
     channels: int | None = Field(None, ge=16, le=512, multiple_of=8, description="The width of the neck and head.")
-    encoder: str | None = Field(None, description="A timm vision transformer, frozen, beside the backbone.")
+    encoder: str | None = Field(None, description="A frozen timm vision transformer. Unset: that of `size`.")
     segmenter: Checkpoint | None = Field(None, description="A SAM 2 model that makes the masks, in place of a head.")
     segmenter_size: SegmenterSize = 512
 
@@ -28,3 +40,8 @@ class GridSettings(BackboneSettings):
 
     def local_files(self) -> dict[str, list[Path]]:
         return super().local_files() | checkpoint_files(segmenter=self.segmenter)
+
+    def _preset(self, size: str) -> Preset:
+        """Whoever says what the backbone starts from gets no encoder unasked: they may have no network."""
+        own_start = self.backbone != "auto" or self.weights or not self.pretrained
+        return (PRESETS if own_start else PRESETS | ENCODER_PRESETS)[size]
