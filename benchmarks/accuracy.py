@@ -6,10 +6,13 @@ import io
 import itertools
 import json
 import re
+import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -35,19 +38,48 @@ def coco_ap(labels, results, shape):
     return f"{shape} AP {precision[precision >= 0].mean():.3f}, AP50 {precision[0][precision[0] >= 0].mean():.3f}"
 
 
+def balloon_as_coco(folder):
+    """Its labels are VIA's. Its published figures are on `val`, so that becomes test, and val is cut from train."""
+    for given, split in {"train": "train", "val": "test"}.items():
+        shutil.copytree(real_data() / "balloon" / given, folder / split, ignore=shutil.ignore_patterns("*.json"))
+        document = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "balloon"}]}
+        entries = json.loads((real_data() / "balloon" / given / "via_region_data.json").read_text())
+        for number, entry in enumerate(entries.values(), 1):
+            with Image.open(folder / split / entry["filename"]) as photo:
+                size = {"width": photo.width, "height": photo.height}
+            document["images"].append({"id": number, "file_name": entry["filename"]} | size)
+            for region in entry["regions"].values():
+                xs, ys = (region["shape_attributes"][f"all_points_{axis}"] for axis in "xy")
+                box = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+                polygon = list(itertools.chain(*zip(xs, ys, strict=True)))
+                document["annotations"].append(
+                    {"image_id": number, "category_id": 1, "bbox": box, "segmentation": [polygon]}
+                )
+        (folder / split / "_annotations.coco.json").write_text(json.dumps(document))
+    return folder
+
+
 def stages(folder, name, model):
     """Aquarium's published figures are on `valid`, so there val and test change places."""
-    data = prepare(project(folder / "given", path=real_data() / name))
+    path = balloon_as_coco(folder / "balloon") if name == "balloon" else real_data() / name
+    data = prepare(project(folder / "given", path=path))
     images = data.dataset().images
     swap = {"val": "test", "test": "val"} if name == "aquarium" else {}
     images.assign(split=images.split.replace(swap))[["image_id", "split"]].to_csv(folder / "splits.csv", index=False)
-    return project(folder, path=real_data() / name, splits="splits.csv", models={"m": model})
+    return project(folder, path=path, splits="splits.csv", models={"m": model})
 
 
-def export(data, folder):
-    dataset = data.dataset()
-    write_dataset(dataset, folder / "coco", "coco")
-    return dataset, folder / "coco/annotations/instances_test.json"
+def scored(data, predictions, folder, shape, splits=("test",)):
+    """The AP of a model's predictions on some splits together."""
+    dataset = data.dataset().split(*splits)
+    write_dataset(replace(dataset, images=dataset.images.assign(split="test")), folder / "scored", "coco")
+    labels = folder / "scored/annotations/instances_test.json"
+    found = predictions.table().query("split in @splits")
+    ids = {Path(image["file_name"]).stem: image["id"] for image in json.loads(labels.read_text())["images"]}
+    sizes = {row.image_id: (row.width, row.height) for row in dataset.images.itertuples()}
+    results = coco_results(found, sizes, numeric_ids(dataset.class_ids, 1), {})
+    renumbered = [result | {"image_id": ids[key]} for result, key in zip(results, found.image_id, strict=True)]
+    return coco_ap(labels, renumbered, shape)
 
 
 def ours(folder, name, model):
@@ -55,24 +87,15 @@ def ours(folder, name, model):
     data = stages(folder, name, {"image_size": size} | model)
     seconds, _, _ = measured(*materialise("*d/m/model"))
     predictions = ModelPipeline(data, "m").predictions()
-    found = predictions.table().query("split == 'test'")
-    dataset, labels = export(data, folder)
-    ids = {Path(image["file_name"]).stem: image["id"] for image in json.loads(labels.read_text())["images"]}
-    images = dataset.split("test").images
-    sizes = {row.image_id: (row.width, row.height) for row in images.itertuples()}
-    results = [
-        result | {"image_id": ids[image_id]}
-        for result, image_id in zip(
-            coco_results(found, sizes, numeric_ids(dataset.class_ids, 1), {}), found.image_id, strict=True
-        )
-    ]
-    return f"{seconds:.0f} s, {coco_ap(labels, results, shape)}, {predictions.model.provenance.training.epochs} epochs"
+    epochs = predictions.model.provenance.training.epochs
+    return f"{seconds:.0f} s, {scored(data, predictions, folder, shape)}, {epochs} epochs"
 
 
 def peer(folder, name, python, seconds, seed):
     size, shape, backbone = DATASETS[name]
     weights = backbone if backbone == "own" else hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    _, labels = export(prepare(stages(folder, name, {})), folder)
+    write_dataset(prepare(stages(folder, name, {})).dataset(), folder / "coco", "coco")
+    labels = folder / "coco/annotations/instances_test.json"
     _, _, output = measured(
         python, Path(__file__).with_name("peer_yolo.py"), folder / "coco", size, seconds, seed, shape, weights
     )

@@ -28,11 +28,10 @@ class ProbeStarts(Stage[ProbeResult]):
 
         train = self.train.load()
         statistics = TrainStatistics.of(train)
-        if statistics.crowded_image > starts.MAX_OBJECTS:
-            return ProbeResult()
         logger.info("Trying published models on a few training images")
-        detector_ap = probe.detector_ap(starts.probed_detector(statistics), train)
-        if not statistics.masks:
-            return ProbeResult(detector_ap=detector_ap)
-        segmenter_iou = probe.segmenter_iou(starts.SEGMENTER_FRAMING, starts.SEGMENTER, train)
-        return ProbeResult(detector_ap=detector_ap, segmenter_iou=segmenter_iou)
+        sparse = statistics.crowded_image <= starts.MAX_OBJECTS
+        return ProbeResult(
+            similarity=probe.similarity(starts.ENCODER, train),
+            detector_ap=probe.detector_ap(starts.probed_detector(statistics), train) if sparse else None,
+            segmenter_iou=probe.segmenter_iou(starts.SEGMENTER, train) if sparse and statistics.masks else None,
+        )

@@ -6,17 +6,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch.nn import functional
+from torchvision.transforms.functional import normalize
 
 from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.images import image_files
 from detection_assets.evaluation import coco
 from detection_assets.evaluation.eval_set import EvalSet
-from detection_assets.inference.detections import detect
+from detection_assets.geometry.framing import Framing, Resize
+from detection_assets.inference.detections import detect, load_pictures
 from detection_assets.inference.devices import choose_hardware
-from detection_assets.inference.torch_engine import place, torch_engine
+from detection_assets.inference.torch_engine import as_input, place, torch_engine
 from detection_assets.models import segmenter
 from detection_assets.models.design import design_card
 from detection_assets.models.detections import Detections
+from detection_assets.models.kinds import DEFAULT_KIND, settings_class
+from detection_assets.models.vision_transformers import vision_transformer
 from detection_assets.settings.models import ModelSettings
 from detection_assets.training.image_cache import cached_pictures
 from detection_assets.training.recipe import examples
@@ -24,7 +31,23 @@ from detection_assets.training.train_set import TrainSet, by_class_in_turn, writ
 
 DETECTOR_IMAGES = 16
 SEGMENTER_IMAGES = 6
+SIMILARITY_IMAGES = 24
 _PROMPTS_AN_IMAGE = 10
+_SEGMENTER_SIZE = 512
+_SIMILARITY_SIZE = 224
+
+
+@torch.no_grad()
+def similarity(encoder: str, train: Dataset) -> float:
+    """The mean cosine between the embeddings of different images."""
+    images = train.images[:SIMILARITY_IMAGES]  # they are ordered by hash, and so at random
+    framing = Framing(_SIMILARITY_SIZE, resize=Resize(1, stretch=True))
+    [pictures] = load_pictures(images.image_id.tolist(), image_files(images), framing)
+    network = vision_transformer(encoder, pretrained=True, img_size=_SIMILARITY_SIZE).eval()
+    pixels = as_input(torch.from_numpy(np.stack([picture.pixels for picture in pictures]))) / 255
+    embeddings = network(normalize(pixels, network.pretrained_cfg["mean"], network.pretrained_cfg["std"]))
+    cosines = 1 - functional.pdist(functional.normalize(embeddings)) ** 2 / 2
+    return cosines.mean().nan_to_num(1).item()  # one image has no pair
 
 
 @torch.no_grad()
@@ -43,12 +66,13 @@ def detector_ap(settings: ModelSettings, train: Dataset) -> float:
 
 
 @torch.no_grad()
-def segmenter_iou(settings: ModelSettings, name: str, train: Dataset) -> float:
-    """The mean IoU of the labels' masks with those made from their boxes. `settings` only frame the images."""
+def segmenter_iou(name: str, train: Dataset) -> float:
+    """The mean IoU of the labels' masks with those made from their boxes."""
     with_masks = replace(train, instances=train.instances[train.instances.rle.notna()])
+    framing = settings_class(DEFAULT_KIND)(kind=DEFAULT_KIND, image_size=_SEGMENTER_SIZE).sized(gpu=False)
     ious = []
-    with _written(settings, _sample(with_masks, SEGMENTER_IMAGES)) as (train_set, _):
-        sam = segmenter.Segmenter(segmenter.describe(name, train_set.card.image_size), name)
+    with _written(framing, _sample(with_masks, SEGMENTER_IMAGES)) as (train_set, _):
+        sam = segmenter.Segmenter(segmenter.describe(name, _SEGMENTER_SIZE), name)
         for image, targets in examples(train_set, torch.device("cpu")):
             images, gt_idxs = targets.valid.nonzero()[:_PROMPTS_AN_IMAGE].unbind(1)
             prompts = Detections(

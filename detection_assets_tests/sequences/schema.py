@@ -36,6 +36,7 @@ EXAMPLES = {
 # What a setting needs beside it, to be valid or to matter
 COMPANIONS = {
     "weights": {"size": "small", "pretrained": True},
+    "freeze_backbone": {"pretrained": True},
     "minutes": {"epochs": None},
     "epochs": {"minutes": None},
     "tile_overlap": {"tile": 32},

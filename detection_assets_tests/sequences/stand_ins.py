@@ -105,6 +105,7 @@ def standing_in(machine):
         return int(labels_digest(given[-1])[:4], 16) / 0xFFFF
 
     replacements = {
+        "training.probe.similarity": lambda *given: 16 * probe(*given) % 1,
         "training.probe.detector_ap": probe,
         "training.probe.segmenter_iou": lambda *given: 0.6 + 0.4 * probe(*given),
         "training.recipe.fit": fit,

@@ -30,7 +30,7 @@ class TrainStatistics(Facts):
             images=len(train.images),
             objects=len(objects),
             classes=sorted(objects.class_name.unique()),
-            masks=train.has_masks,
+            masks=objects.rle.notna().any(),
             crowded_image=objects.image_id.value_counts().quantile(0.95, interpolation="higher"),
             small_object=small_object_side(train),
             photo_size=round(sides.max(axis=1).median()),
@@ -46,8 +46,9 @@ class TrainStatistics(Facts):
 
 
 class ProbeResult(Facts):
-    """How published models do on a few training images, untrained. None where one could not serve anyway."""
+    """What published models make of a few training images, untrained. None where one could not serve anyway."""
 
+    similarity: float  # between the images, from 0 to 1
     detector_ap: float | None = None
     segmenter_iou: float | None = None  # of its masks for the labels' boxes
 

@@ -23,11 +23,13 @@ from detection_assets.settings.card import ModelCard
 
 IOU_WEIGHT = 6.0  # beside the class loss
 DISTANCE_WEIGHT = 1.5
+PROJECTION_RATE = 0.3  # of the learning rate, since it has over a thousand inputs
 INSTANCES_AN_IMAGE = 12  # sampled at each step for the mask and attribute losses
 
 
 class GridSpec(BackboneSpec):
     channels: int
+    freeze_backbone: bool = False
     encoder: str | None = None
     segmenter: dict[str, Any] | None = None  # SAM's config
 
@@ -52,6 +54,8 @@ class Grid(Detector[GridSettings]):
         super().__init__(card)
         self.spec = spec = GridSpec(**card.network)
         self.backbone = Backbone(spec, card.image_size, (DETAIL_STRIDE, *STRIDES), start)
+        if spec.freeze_backbone:
+            self.backbone.requires_grad_(False)
         detail_channels, *level_channels = self.backbone.channels
         self.encoder = None
         if spec.encoder:
@@ -74,7 +78,7 @@ class Grid(Detector[GridSettings]):
     @staticmethod
     def design(settings: GridSettings, shapes: ObjectShapes) -> Design:
         spec = GridSpec(**settings.model_dump(exclude={"segmenter"}))
-        design = Design(spec.model_dump(exclude_none=True), square_input=needs_square_input(spec.backbone))
+        design = Design(spec.model_dump(exclude_defaults=True), square_input=needs_square_input(spec.backbone))
         if not (settings.segmenter and settings.masks):
             return design
         from detection_assets.models.segmenter import with_segmenter
@@ -139,7 +143,8 @@ class Grid(Detector[GridSettings]):
         return self.segmenter is not None
 
     def rate_shares(self) -> dict[Tensor, float]:
-        return backbone_rate_shares(self.backbone, self.spec)
+        projection = self.encoder.projection.parameters() if self.encoder else ()
+        return backbone_rate_shares(self.backbone, self.spec) | dict.fromkeys(projection, PROJECTION_RATE)
 
     def class_rows(self) -> dict[str, ClassRows]:
         return {"head.logits.weight": ClassRows(), "head.logits.bias": ClassRows()}

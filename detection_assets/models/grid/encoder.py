@@ -1,37 +1,20 @@
 """A frozen vision transformer, whose features join the backbone's."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import timm
 import torch
-from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detection_assets.errors import TransientError, UserError
 from detection_assets.geometry.boxes import round_up
 from detection_assets.models.base import Origin
 from detection_assets.models.feature_cache import StoredFeatures, key_of, weights_key
+from detection_assets.models.vision_transformers import vision_transformer
 from detection_assets.settings import card
 
 STRIDE = 16  # images are scaled until a patch covers this
 DEPTHS = (0.5, 0.75, 1)  # after these shares of its blocks, the tokens are read
-
-
-def _vision_transformer(name: str, *, pretrained: bool) -> Any:
-    if not timm.is_model(name):
-        raise UserError(f"The `encoder` {name!r} is not a timm model. One that is: vit_small_patch14_dinov2.lvd142m.")
-    try:
-        body = timm.create_model(name, pretrained=pretrained, num_classes=0)
-    except Exception as error:  # the hub's client raises many kinds
-        raise TransientError(
-            f"The `encoder` {name} could not be loaded ({type(error).__name__}: {str(error)[:200]}).\n"
-            "Run once with network access, which caches its weights."
-        ) from None
-    if type(body) is not VisionTransformer or body.pos_embed is None:
-        raise UserError(f"The `encoder` {name!r} is not a plain vision transformer, such as DINOv2's.")
-    return body
 
 
 class Encoder(nn.Module):
@@ -42,7 +25,7 @@ class Encoder(nn.Module):
 
     def __init__(self, name: str, channels: int, *, pretrained: bool) -> None:
         super().__init__()
-        self.body = _vision_transformer(name, pretrained=pretrained).requires_grad_(False).eval()
+        self.body = vision_transformer(name, pretrained=pretrained).requires_grad_(False).eval()
         self.read_blocks = [max(round(share * len(self.body.blocks)), 1) - 1 for share in DEPTHS]
         self.projection = nn.Linear(len(set(self.read_blocks)) * self.body.embed_dim, channels)
         self.cache: StoredFeatures | None = None
