@@ -75,7 +75,8 @@ def scored(data, predictions, folder, shape, splits=("test",)):
     write_dataset(replace(dataset, images=dataset.images.assign(split="test")), folder / "scored", "coco")
     labels = folder / "scored/annotations/instances_test.json"
     found = predictions.table().query("split in @splits")
-    ids = {Path(image["file_name"]).stem: image["id"] for image in json.loads(labels.read_text())["images"]}
+    by_name = {image["file_name"]: image["id"] for image in json.loads(labels.read_text())["images"]}
+    ids = {row.image_id: by_name[Path(row.path).name] for row in dataset.images.itertuples()}
     sizes = {row.image_id: (row.width, row.height) for row in dataset.images.itertuples()}
     results = coco_results(found, sizes, numeric_ids(dataset.class_ids, 1), {})
     renumbered = [result | {"image_id": ids[key]} for result, key in zip(results, found.image_id, strict=True)]

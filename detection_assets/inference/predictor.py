@@ -111,6 +111,7 @@ def onnx_engine(path: Path) -> Engine:
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # errors; its warnings are about its own optimisations
     # Spinning threads would starve the decoders and the post-processing.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

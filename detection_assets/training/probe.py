@@ -88,11 +88,11 @@ def segmenter_iou(name: str, train: Dataset) -> float:
 
 
 def _sample(train: Dataset, images: int) -> Dataset:
-    """Crowds and difficult objects do not qualify an image, unless there is nothing else."""
+    """Difficult objects count, as they do in training."""
     objects = train.instances[~train.instances.is_crowd]
-    scored = objects if objects.is_difficult.all() else objects[~objects.is_difficult]
-    taken = by_class_in_turn(scored.class_name.to_numpy(), scored.image_id.to_numpy(), images)
-    return train.of_images(train.images[train.images.image_id.isin(taken)])
+    taken = by_class_in_turn(objects.class_name.to_numpy(), objects.image_id.to_numpy(), images)
+    sample = train.of_images(train.images[train.images.image_id.isin(taken)])
+    return replace(sample, instances=sample.instances.assign(is_difficult=False))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers
 from PIL import Image, ImageDraw
@@ -19,6 +20,7 @@ from detection_assets.models import feature_cache, segmenter
 from detection_assets.models.detections import Detections
 from detection_assets.models.grid.detector import Grid
 from detection_assets.models.grid.encoder import Encoder
+from detection_assets.models.grid.settings import GridSettings
 from detection_assets.pipeline.pruning import prune
 from detection_assets_tests.models.builders import card, exported
 from detection_assets_tests.models.families import save_segmenter
@@ -44,6 +46,32 @@ def test_the_encoders_tokens_are_timms_own(name):
 def test_an_unfit_encoder_is_named(name, cause):
     with pytest.raises(UserError, match=f"`encoder` '{name}' is {cause}"):
         Encoder(name, 8, pretrained=False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "backbone", "encoder"),
+    [
+        ({}, "mobilenetv4_conv_small", "vit_small_patch14_dinov2.lvd142m"),
+        ({"size": "small"}, "mobilenetv4_conv_small", None),
+        ({"size": "large", "encoder": "test_vit"}, "mobilenetv4_conv_small", "test_vit"),
+        ({"backbone": "resnet18"}, "resnet18", None),
+        ({"size": "medium", "weights": "atto.safetensors"}, "convnext_atto", None),
+        ({"pretrained": False}, "convnext_atto", None),
+    ],
+)
+def test_a_gpus_preset_brings_an_encoder_unless_the_start_is_given(settings, backbone, encoder):
+    sized = GridSettings(**settings).sized(gpu=True)
+    assert (sized.backbone.partition(".")[0], sized.encoder) == (backbone, encoder)
+    assert sized.sized(gpu=False) == sized
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_frozen_backbone_keeps_its_published_weights(tmp_path, shapes, frozen):
+    model = stages_for(tmp_path, shapes, backbone="auto", pretrained=True, size="small", freeze_backbone=frozen).model()
+    published = timm.create_model(model.card.network["backbone"], pretrained=True).state_dict()
+    name = "blocks.3.1.pw_exp.conv.weight"
+    ours = load_file(model.folder / "weights.safetensors")[f"backbone.body.{name}"]
+    assert torch.equal(ours, published[name]) == frozen
 
 
 @pytest.fixture

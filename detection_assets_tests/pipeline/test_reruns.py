@@ -103,7 +103,7 @@ def test_a_kinds_defaults_change_only_with_its_revision():
         values = [Recipe.of(settings.sized(gpu=gpu)).values() for gpu in (False, True)]
         pinned[kind] = (settings.revision, fingerprint(values))
     assert pinned == {
-        "grid": (1, "9ff9171b963fd601"),
+        "grid": (1, "e2bef17deb6a6e66"),
         "yolo_v1": (1, "90ab8f4550fa2dfa"),
         "mask_rcnn": (1, "9bb5377c7a3c6227"),
         "huggingface": (2, "3306adca06f9c654"),

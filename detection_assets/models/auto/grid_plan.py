@@ -16,7 +16,7 @@ _ENOUGH_EPOCHS = 25  # without an encoder, a larger input must leave these
 _FREEZING_EPOCHS = 60  # with fewer, more epochs gain more than a backbone that learns
 _SMALL_BATCH_IMAGES = 200
 
-_CPU_SECONDS = 1000  # the default budget
+_CPU_SECONDS = 1400  # the default budget
 _GPU_PIXELS = 3e10
 _PIXELS_A_SECOND = 2.5e6  # of training; they are counted at full size, though it starts smaller
 _FREEZING_GAIN = 1.5  # in speed

@@ -2,11 +2,12 @@
 
 from detection_assets.geometry.boxes import round_up
 from detection_assets.models.auto.survey import TrainStatistics
-from detection_assets.models.huggingface.settings import HuggingFaceSettings
+from detection_assets.models.grid.settings import DINOV2_SMALL
+from detection_assets.models.huggingface.settings import SAM_TINY, HuggingFaceSettings
 
 DETECTOR = "facebook/detr-resnet-50"
-ENCODER = "vit_small_patch14_dinov2.lvd142m"
-SEGMENTER = "facebook/sam2.1-hiera-tiny"
+ENCODER = DINOV2_SMALL
+SEGMENTER = SAM_TINY
 MAX_OBJECTS = 50  # in a crowded image; DETR and SAM give at most 100 detections, and some of those are false
 
 _DETECTOR_OBJECT_SIDE = 48  # its features have a stride of 32

@@ -17,8 +17,9 @@ from detection_assets.models.backbone_settings import (
 if TYPE_CHECKING:
     from detection_assets.models.base import Detector
 
+DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
 ENCODER_PRESETS = {
-    "medium": PRESETS["small"]._replace(encoder="vit_small_patch14_dinov2.lvd142m"),
+    "medium": PRESETS["small"]._replace(encoder=DINOV2_SMALL),
     "large": PRESETS["small"]._replace(channels=96, encoder="vit_base_patch14_dinov2.lvd142m"),
 }
 

@@ -11,6 +11,8 @@ from detection_assets.settings.models import Augmentations
 if TYPE_CHECKING:
     from detection_assets.models.base import Detector
 
+SAM_TINY = "facebook/sam2.1-hiera-tiny"
+
 
 class HuggingFaceSettings(BackboneSettings):
     revision = 2
@@ -20,9 +22,7 @@ class HuggingFaceSettings(BackboneSettings):
 
     kind: Literal["huggingface"] = "huggingface"
     checkpoint: Checkpoint = Field(description="A detector's name on the Hugging Face Hub, or its folder.")
-    segmenter: Checkpoint = Field(
-        "facebook/sam2.1-hiera-tiny", description="The SAM 2 model that makes masks, if the checkpoint does not."
-    )
+    segmenter: Checkpoint = Field(SAM_TINY, description="The SAM 2 model that makes masks, if the checkpoint does not.")
     segmenter_size: SegmenterSize = 512
     fine_tune: Literal["auto", "decoder", "all"] = Field(
         "auto", description="`decoder` runs the rest once an image. `auto`: that on a CPU, and `all` on a GPU."
