@@ -176,14 +176,20 @@ def limit_the_latency(world):
     world.entry["max_latency_ms"] = 80
 
 
+def _search(world, **options):
+    models = world.entry["models"]
+    model = {"image_size": 64} if models["a"].get("kind") == "auto" else models["a"]  # which takes no search
+    models["a"] = model | {"search": {"space": {"seed": [7, 8]}, "trials": 2} | options}
+
+
 @action
 def search_on_val(world):
-    world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2}
+    _search(world)
 
 
 @action
 def search_with_folds(world):
-    world.entry["models"]["a"]["search"] = {"space": {"seed": [7, 8]}, "trials": 2, "folds": 2}
+    _search(world, folds=2)
 
 
 @action

@@ -88,7 +88,7 @@ def test_the_checkouts_project_is_the_starter(tmp_path):
     ("given", "gpu", "expected"),
     [
         ({}, False, ("mobilenetv4_conv_small.e2400_r224_in1k", 64)),
-        ({}, True, ("convnext_atto.d2_in1k", 96)),
+        ({"pretrained": False}, True, ("convnext_atto.d2_in1k", 96)),
         ({"size": "small", "channels": 32}, True, ("mobilenetv4_conv_small.e2400_r224_in1k", 32)),
         ({"size": "large", "backbone": "resnet18"}, False, ("resnet18", 128)),
     ],
