@@ -172,7 +172,7 @@ class Training:
         if not (release and self.settings.warm_start):
             return None
         parent = registry.open(release).model
-        return parent if _trained_with(recipe, parent) and self._may_inherit(parent) else None
+        return parent if recipe.made(parent) and self._may_inherit(parent) else None
 
     def _may_inherit(self, model: TrainedModel) -> bool:
         """Not if it or an ancestor trained on a picture that is now judged on."""
@@ -209,14 +209,10 @@ def _chosen(request: Request, *, gpu: bool) -> tuple[ModelSettings, Choice | Non
     return chosen.for_training(), Choice(asked=Recipe.of(asked).values(), decisions=decisions, kept=kept)
 
 
-def _trained_with(recipe: Recipe, model: TrainedModel) -> bool:
-    return recipe.matches(model.provenance.settings) and model.provenance.revision == recipe.settings.revision
-
-
 def _made_by(request: Request, model: TrainedModel, *, gpu: bool) -> bool:
     settings, choice = _chosen(request, gpu=gpu)
     recipe = replace(request.recipe, settings=settings.sized(gpu=gpu))
-    return _trained_with(recipe, model) and model.provenance.choice == choice
+    return recipe.made(model) and model.provenance.choice == choice
 
 
 def _has_gpu(device: str) -> bool:

@@ -51,10 +51,11 @@ class Recipe:
         files = {name: f"local files {fingerprint(identity(files))}" for name, files in self.files.items()}
         return self.settings.model_dump(mode="json", exclude=set(RunSettings.model_fields)) | files
 
-    def matches(self, recorded: dict[str, Any]) -> bool:
-        """Whether a provenance has these settings. One that its release lacked counts as its default."""
+    def made(self, model: TrainedModel) -> bool:
+        """Whether the model has these settings and this revision. One that its release lacked counts as its default."""
+        recorded = model.provenance.settings
         changed = {"kind", *keyed_fields(self.settings)}
-        return all(
+        return model.provenance.revision == self.settings.revision and all(
             recorded[name] == value if name in recorded else name not in changed
             for name, value in self.values().items()
         )

@@ -116,9 +116,14 @@ def test_features_serve_the_next_training_of_the_same_encoder_until_they_are_pru
     assert len(list(tmp_path.glob("store/cache/d/features/*/*/*"))) == images
 
 
-def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():
+def disc_on_blue():
     image = Image.new("RGB", (320, 224), (90, 140, 200))
     ImageDraw.Draw(image).ellipse((180, 40, 279, 139), (220, 30, 30))
+    return image
+
+
+def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():
+    image = disc_on_blue()
     sam = segmenter.Segmenter(segmenter.describe(SAM, 512), SAM)
     boxes = torch.tensor([[174.0, 36, 286, 147], [0, 0, 50, 50]])
     prompts = Detections(torch.tensor([0, 0]), boxes, torch.tensor([0.9, 0.02]), torch.tensor([0, 0]))
@@ -137,8 +142,7 @@ def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():
 
 
 def test_a_box_around_nothing_falls_behind_one_around_a_disc():
-    image = Image.new("RGB", (320, 224), (90, 140, 200))
-    ImageDraw.Draw(image).ellipse((180, 40, 279, 139), (220, 30, 30))
+    image = disc_on_blue()
     sam = segmenter.Segmenter(segmenter.describe(SAM, 512), SAM)
     boxes = torch.tensor([[20.0, 100, 90, 180], [178, 38, 282, 142]])
     prompts = Detections(torch.tensor([0, 0]), boxes, torch.tensor([0.9, 0.85]), torch.tensor([0, 0]))
