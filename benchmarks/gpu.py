@@ -22,6 +22,7 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release.parity import compare_engines
 from detection_assets.training.augment import augment
 from detection_assets.training.feed import Feed
+from detection_assets.training.image_cache import SHARDS
 from detection_assets.training.schedule import schedule_at
 from detection_assets.training.train_set import TrainSet
 
@@ -34,7 +35,7 @@ def bare_rate(stages, model):
     hardware = choose_hardware(settings.device, settings.precision)
     size = model.provenance.training.batch_size
     targets = stages.targets()
-    train_set = TrainSet(card, targets.artifact.folder, targets.train.images(), data.cache.memos / "shards")
+    train_set = TrainSet(card, targets.artifact.folder, targets.train.images(), data.cache.memos / SHARDS)
     batch = Feed(train_set, size, hardware.device, seed=0, fixed_shapes=False)[0]
     canvas = schedule_at(train_set, 1, 0, 0, zooms="zoom" in settings.augment, resizing=False).canvas
     pixels, targets = augment(batch, settings.augment, torch.zeros((), device=hardware.device), canvas)

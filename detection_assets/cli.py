@@ -5,7 +5,7 @@ import io
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -25,10 +25,19 @@ ScoreColumn = StrEnum("ScoreColumn", ["first", "last"])
 
 Dataset = Annotated[str, Argument(help="A dataset's name in the project file.")]
 Images = Annotated[Path | None, Option(help="The photos' folder, if they lie apart from the labels.")]
-LabelFormat = Annotated[
-    str | None, Option("--format", help="Where there are several: rle_csv, voc, yolo, coco, png_masks or a plug-in's.")
+LabelFormat = Annotated[str | None, Option("--format", help="Where there are several, such as coco or yolo.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A dataset's setting, as in the project file.")
 ]
 Json = Annotated[bool, Option("--json", help="Print a JSON array of rows.")]
+
+
+def _options(images: Path | None, label_format: str | None, assignments: list[str] | None) -> dict[str, Any]:
+    """The dataset's settings that the command line gives."""
+    from detection_assets.settings.base import parse_assignments
+
+    named = {"images": images, "format": label_format}
+    return {key: value for key, value in named.items() if value} | parse_assignments(assignments or ())
 
 
 @app.command()
@@ -41,29 +50,31 @@ def init(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path()) -> None:
 
 @app.command()
 def add(
-    path: Annotated[Path, Argument(help="A dataset's folder or label file.")],
+    path: Annotated[Path, Argument(help="A dataset's folder, label file or archive.")],
     name: Annotated[str | None, Option(help="By default, the folder's name.")] = None,
     images: Images = None,
     label_format: LabelFormat = None,
+    assignments: Assignments = None,
 ) -> None:
     """Inspect a dataset, print what was found, and add it to the project file."""
     from detection_assets.commands import datasets
 
-    datasets.add(path, name, images, label_format)
+    datasets.add(path, name, _options(images, label_format, assignments))
 
 
 @app.command()
 def convert(
-    source: Annotated[str, Argument(help="A dataset's folder or label file, or its name in the project.")],
+    source: Annotated[str, Argument(help="A dataset's folder, label file or archive, or its name in the project.")],
     output: Annotated[Path, Argument(help="A new folder.")],
-    to: Annotated[str, Option(help="The format to write: rle_csv, voc, yolo, coco or a plug-in's.")],
+    to: Annotated[str, Option(help="coco, yolo, voc, rle_csv, cvat, label_studio or a plug-in's format.")],
     images: Images = None,
     label_format: LabelFormat = None,
+    assignments: Assignments = None,
 ) -> None:
     """Write a dataset, photos and labels, in another format."""
     from detection_assets.commands import datasets
 
-    datasets.convert(source, output, to, images, label_format)
+    datasets.convert(source, output, to, _options(images, label_format, assignments))
 
 
 @app.command()
@@ -85,11 +96,12 @@ def sql(query: str, as_json: Json = False) -> None:
 @app.command()
 def score(
     labels: Annotated[Path, Argument(help="Labels in any format that is read.")],
-    predictions: Annotated[Path, Argument(help="COCO results, a folder of YOLO text, or a Kaggle submission.")],
+    predictions: Annotated[Path, Argument(help="COCO results, YOLO text, a Kaggle CSV, or `predict`'s output.")],
     iou: Annotated[list[float] | None, Option(min=0.001, max=1, help="A threshold; by default 0.50 to 0.95.")] = None,
     metric: Annotated[list[str] | None, Option(help="A metric; by default all that apply.")] = None,
     images: Images = None,
     label_format: LabelFormat = None,
+    assignments: Assignments = None,
     names: Annotated[
         Path | None, Option(help="Class names, a line each, for predictions that number them from 0.")
     ] = None,
@@ -107,10 +119,9 @@ def score(
     """Evaluate anyone's predictions. No project is needed."""
     from detection_assets.commands import scoring
 
-    reading = scoring.Reading(images, label_format, names, score_column, skip_unknown, split)
-    scoring.score(
-        labels, predictions, reading, ious=iou or [], only=metric or [], against=against, report=report, as_json=as_json
-    )
+    reading = scoring.Reading(names, score_column, skip_unknown, split)
+    wanted = scoring.Wanted(iou or [], metric or [], against, report, as_json)
+    scoring.score(labels, _options(images, label_format, assignments), predictions, reading, wanted)
 
 
 @app.command()

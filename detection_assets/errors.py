@@ -17,9 +17,9 @@ class DamagedError(UserError):
     """Something in the store is not as it was written."""
 
 
-def require_extra(extra: str, *modules: str) -> None:
+def require_extra(extra: str, *modules: str, needed_by: str = "This") -> None:
     if missing := [module for module in modules if not find_spec(module)]:
-        raise UserError(f"This needs {missing[0]}: install detection-assets with its `[{extra}]` extra.")
+        raise UserError(f"{needed_by} needs {missing[0]}: install detection-assets with its `[{extra}]` extra.")
 
 
 def load_plugin(entry: EntryPoint) -> Any:

@@ -5,14 +5,18 @@ import re
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from detection_assets.commands.output import print_table, write_csv
 from detection_assets.commands.project import MATERIALISE
+from detection_assets.datasets.archives import is_archive
+from detection_assets.datasets.audit import Finding
 from detection_assets.datasets.dataset import Dataset, LabelIds
+from detection_assets.datasets.plausibility import check_plausible
 from detection_assets.errors import UserError
-from detection_assets.formats.loading import load_dataset
+from detection_assets.formats.loading import load_dataset, unpacked
 from detection_assets.formats.registry import write_dataset, writer
 from detection_assets.models.auto.settings import AUTO
 from detection_assets.models.kinds import DEFAULT_KIND
@@ -20,13 +24,16 @@ from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.project import DatasetSettings, Name, append_dataset, load_project, project_path
 from detection_assets.reports.profile_report import problem_summary
 from detection_assets.settings.base import parse
-from detection_assets.settings.datasets import ReadingSettings
+from detection_assets.settings.datasets import ReadingSettings, dataset_place
 from detection_assets.stages.ingest import MaskFacts
 from detection_assets.store.stage import Artifact, Facts
 from detection_assets.store.tables import SPLITS
 
+_PLACES = ("images", "unlabelled", "splits")  # the settings that are paths
 
-def add(path: Path, name: str | None, images: Path | None, label_format: str | None) -> None:
+
+def add(path: Path, name: str | None, options: dict[str, Any]) -> None:
+    """`options` are more of the dataset's settings."""
     project = load_project()
     home = project_path().parent.resolve()
     name = parse(Name, name or _name_for(path), "The name")
@@ -35,27 +42,47 @@ def add(path: Path, name: str | None, images: Path | None, label_format: str | N
 
     def written(place: Path) -> str:
         """Relative where the two are near, so that the project can move with its data."""
-        relative = Path(os.path.relpath(place.resolve(), home))
-        return (place.resolve() if relative.parts.count("..") > 2 else relative).as_posix()
+        absolute = dataset_place(place.expanduser())
+        relative = Path(os.path.relpath(absolute, home))
+        return (absolute if relative.parts.count("..") > 2 else relative).as_posix()
 
-    given = {"path": written(path), "images": images and written(images), "format": label_format}
-    entry = {key: value for key, value in given.items() if value}
+    if taken := {"path", "models"} & options.keys():
+        raise UserError(f"`--set` does not take `{min(taken)}`. Edit the project file afterwards.")
+    places = {key: written(Path(str(options[key]))) for key in _PLACES if options.get(key)}
+    entry = {"path": written(path)} | options | places
     settings = parse(DatasetSettings, entry, "The dataset", home)
     dataset = DatasetPipeline.open(name, project.with_dataset(name, settings))
     with dataset.state.locked("run"):
         files = dataset.files()
         annotations = dataset.annotations()
         masks = dataset.masks()
+        findings, problems = dataset.first_audit()
     _print_contents(files.facts.format, masks)
+    _print_problems(problems)
+    check_plausible(masks.facts.doubts, path)
     if not masks.facts.objects:
         raise UserError("No object is usable, so the dataset was not added.")
+    # What was inferred is written down, so that new files cannot change what the old ones mean.
+    entry |= annotations.facts.inferred.model_dump(exclude_defaults=True)
     if masks.facts.dialect.rle_order == "row":
         entry["rle_order"] = "row"
     for folder, count in list(annotations.facts.unlabelled.items())[:5]:
         print(f"\n{count:,} images have no labels. For predictions on them, add `unlabelled: {written(Path(folder))}`.")
     append_dataset(project_path(), name, entry | {"models": {DEFAULT_KIND: {}, AUTO: {"kind": AUTO}}})
     print(f"\nAdded {name} to {project_path()}, with the models {DEFAULT_KIND} (quick) and {AUTO} (accurate).")
-    print(f"Train it:\n  {MATERIALISE} '*{name}/{AUTO}/report'")
+    _print_next_step(name, [finding for finding in findings if finding.blocks])
+
+
+def _print_next_step(name: str, blocking: list[Finding]) -> None:
+    if blocking:
+        print(
+            "As it stands, its audit will refuse it:",
+            *(f"  {each.name}: {each.summary}." for each in blocking),
+            sep="\n",
+        )
+        print(f"See every problem:\n  {MATERIALISE} '*{name}/profile'")
+    else:
+        print(f"Train it:\n  {MATERIALISE} '*{name}/{AUTO}/report'")
 
 
 def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:
@@ -67,12 +94,14 @@ def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:
     print(f"Splits: {splits or 'none given, so they will be made 70/15/15'}")
     print(f"{len(class_counts)} classes, {len(facts.attribute_ids)} attributes\n")
     print_table(["class", "objects"], class_counts[:30].items())
-    _print_problems(masks.table("problems"))
 
 
 def _name_for(path: Path) -> str:
-    folder = path.resolve() if path.is_dir() else path.resolve().parent
-    plain = unicodedata.normalize("NFKD", folder.name).encode("ascii", "ignore").decode()
+    place = dataset_place(path)
+    name = place.name if path.is_dir() else place.parent.name
+    if is_archive(path):
+        name = place.stem.removesuffix(".tar")
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return "_".join(re.findall(r"[A-Za-z0-9]+", plain)).lower() or "dataset"
 
 
@@ -86,14 +115,21 @@ def _print_problems(problems: pd.DataFrame) -> None:
         )
 
 
-def convert(source: str, output: Path, to: str, images: Path | None, label_format: str | None) -> None:
+def convert(source: str, output: Path, to: str, options: dict[str, Any]) -> None:
     writer(to)  # a mistyped format is refused before anything is read
     if Path(source).exists() or not project_path().exists() or source not in load_project().datasets:
-        entry = {"path": source, "images": images, "format": label_format}
-        dataset, problems = load_dataset(parse(ReadingSettings, entry, "The dataset"))
+        with unpacked(parse(ReadingSettings, options | {"path": source}, "The dataset")) as settings:
+            _write(*load_dataset(settings), output, to)
+    elif options:
+        raise UserError(f"{source} is read with its settings in the project file, so set `{min(options)}` there.")
     else:
-        dataset, problems = _from_project(DatasetPipeline.open(source))
+        _write(*_from_project(DatasetPipeline.open(source)), output, to)
+
+
+def _write(dataset: Dataset, problems: pd.DataFrame, output: Path, to: str) -> None:
     _print_problems(problems)
+    if dataset.instances.empty:
+        raise UserError("No object is usable, so nothing was written.")
     notes = write_dataset(dataset, output.absolute(), to)
     print(*notes, f"Wrote {len(dataset.images):,} images and {len(dataset.instances):,} objects to {output}", sep="\n")
 
@@ -102,6 +138,7 @@ def _from_project(pipeline: DatasetPipeline) -> tuple[Dataset, pd.DataFrame]:
     """Today's files, with the splits and the ids that the pipeline gives them; and their problems."""
     with pipeline.state.locked("run"):
         pipeline.files()
+        check_plausible(pipeline.masks().facts.doubts, pipeline.name)
         dataset = pipeline.dataset().split(*SPLITS)
         problems = pipeline.splits().splits.table("problems")
         ids = pipeline.class_ids(dataset.class_ids, dataset.attribute_ids)

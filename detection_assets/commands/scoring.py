@@ -3,11 +3,12 @@
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from detection_assets.commands.output import print_json, print_table, records
+from detection_assets.datasets.audit import NEVER_LABELLED
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.text import read_lines
 from detection_assets.errors import UserError
@@ -16,29 +17,39 @@ from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import RESAMPLES, Scoring, look_up
 from detection_assets.evaluation.thresholds import choose_thresholds
-from detection_assets.formats.loading import load_dataset
+from detection_assets.formats.loading import load_dataset, unpacked
 from detection_assets.formats.results import read_predictions
 from detection_assets.geometry.boxes import COCO_IOUS
 from detection_assets.settings.base import parse
 from detection_assets.settings.datasets import ReadingSettings
 from detection_assets.store.atomic import write_text
 
+# The kinds of problem after which a figure differs from that of an evaluator that reads the labels as they are
+_REINTERPRETED = ("box_format", "crowd_flag", "rotated_box", "turned_labels", "mask_values", "mask_background")
+
+
+class Wanted(NamedTuple):
+    """What to measure, and where to put it."""
+
+    ious: list[float]
+    only: list[str]  # metrics
+    against: Path | None
+    report: Path | None
+    as_json: bool
+
 
 @dataclass(frozen=True)
 class Reading:
-    """The options that say how to read the labels and the predictions."""
+    """The options that say how to match the predictions with the labels."""
 
-    images: Path | None
-    label_format: str | None
     names: Path | None
     score_column: Any
     skip_unknown: bool
     split: str | None
 
-    def labels(self, path: Path, *, masks: bool) -> Dataset:
-        entry = {"path": path, "images": self.images, "format": self.label_format}
-        dataset, problems = load_dataset(parse(ReadingSettings, entry, "The labels"), for_scoring=True, masks=masks)
-        dropped = problems[(problems.action == "dropped") & (problems.kind != "unlabelled_image")]
+    def labels(self, path: Path, settings: ReadingSettings, *, masks: bool) -> Dataset:
+        dataset, problems = load_dataset(settings, for_scoring=True, masks=masks)
+        dropped = problems[(problems.action == "dropped") & ~problems.kind.isin(NEVER_LABELLED)]
         example = f" {dropped.file.iloc[0]}: {dropped.message.iloc[0]}." if len(dropped) else ""
         if not dataset.has_scored_objects:
             raise UserError(
@@ -46,6 +57,9 @@ class Reading:
             )
         if example:
             print(f"Warning: {len(dropped)} labels or images are left out, such as{example}", file=sys.stderr)
+        for _, rows in problems[problems.kind.isin(_REINTERPRETED)].groupby("kind"):
+            more = f" (and {len(rows) - 1:,} like it)" if len(rows) > 1 else ""
+            print(f"Note: {rows.file.iloc[0]}: {rows.message.iloc[0]}{more}.", file=sys.stderr)
         if self.names:
             names = read_lines(str(self.names))
             dataset = replace(
@@ -54,7 +68,9 @@ class Reading:
         return dataset
 
     def eval_set(self, dataset: Dataset, path: Path) -> EvalSet:
-        detections = read_predictions(path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown)
+        detections = read_predictions(
+            path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown, split=self.split
+        )
         images = dataset.images
         given = set(images.split.dropna())
         predicted = set(images.split[images.image_id.isin(detections.image_id.unique())].dropna())
@@ -67,19 +83,16 @@ class Reading:
         return EvalSet(dataset.split(self.split) if self.split else dataset, detections)
 
 
-def score(
-    labels: Path,
-    predictions: Path,
-    reading: Reading,
-    *,
-    ious: list[float],
-    only: list[str],
-    against: Path | None,
-    report: Path | None,
-    as_json: bool,
-) -> None:
-    wants_masks = not only or any(name.startswith(("coco_mask", "kaggle", "attribute")) for name in only)
-    dataset = reading.labels(labels, masks=wants_masks)
+def score(labels: Path, options: dict[str, Any], predictions: Path, reading: Reading, wanted: Wanted) -> None:
+    """`options` are the labels' settings."""
+    wants_masks = not wanted.only or any(name.startswith(("coco_mask", "kaggle", "attribute")) for name in wanted.only)
+    with unpacked(parse(ReadingSettings, options | {"path": labels}, "The labels")) as settings:
+        dataset = reading.labels(labels, settings, masks=wants_masks)
+        _score(dataset, labels, predictions, reading, wanted)  # a report shows the photos
+
+
+def _score(dataset: Dataset, labels: Path, predictions: Path, reading: Reading, wanted: Wanted) -> None:
+    ious, only, against, report, as_json = wanted
     scoring = Scoring(reading.eval_set(dataset, predictions))
     thresholds = sorted(set(ious)) or COCO_IOUS
     metrics = scoring.table(thresholds, only, coco_ious=thresholds)

@@ -74,7 +74,8 @@ def _write_by_image(
         attribute_ids = (
             (calibration.attribute_ids or numeric_ids(dict.fromkeys(card.attributes), 0)) if card.attributes else {}
         )
-        write_text(outputs.coco, json.dumps(coco_results(detections, sizes, class_ids, attribute_ids)))
+        paths = dict(zip(images.image_id, images.path, strict=True))
+        write_text(outputs.coco, json.dumps(coco_results(detections, sizes, class_ids, attribute_ids, paths)))
     if outputs.draw:
         by_image = dict(list(detections.groupby("image_id")))
         for image_id, path in images.itertuples(index=False):

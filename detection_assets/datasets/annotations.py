@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -11,9 +11,11 @@ from typing import Any, Literal
 import pyarrow.parquet as pq
 
 from detection_assets.datasets.dataset import Dialect, LabelIds
-from detection_assets.datasets.listing import Listing, stem
+from detection_assets.datasets.listing import Listing
+from detection_assets.datasets.paths import stem
 from detection_assets.datasets.photos import PhotoIndex, distinct_ids
-from detection_assets.settings.datasets import MissingLabels
+from detection_assets.geometry.rings import rotated_envelope
+from detection_assets.settings.datasets import BoxFormat, LabelSettings
 from detection_assets.store import tables
 from detection_assets.store.stage import Facts
 from detection_assets.store.tables import Action, Problem
@@ -35,6 +37,8 @@ class AnnotationFacts(Facts):
     attribute_ids: LabelIds
     dialect: Dialect
     unlabelled: dict[str, int]  # the folders that hold no labelled photo, with their numbers of photos
+    box_format: BoxFormat | None  # by which the reader took four bare numbers for a box
+    inferred: LabelSettings  # what the reader took the unset settings to be
 
 
 @dataclass(slots=True)
@@ -55,18 +59,31 @@ class _LabelledImage:
 class Annotations:
     """Collects images, objects and problems into Parquet files in `folder`, in bounded memory."""
 
-    def __init__(self, listing: Listing, folder: Path, *, need_photos: bool = True, wants_masks: bool = True) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        folder: Path,
+        settings: LabelSettings,
+        *,
+        need_photos: bool = True,
+        wants_masks: bool = True,
+    ) -> None:
+        self.settings = settings
+        self.inferred = LabelSettings()
         self.wants_masks = wants_masks  # scoring boxes has no use for them
         self.listing = listing
         self.photos = PhotoIndex(listing)
         self.class_ids: LabelIds = {}  # the declared classes
         self.attribute_ids: LabelIds = {}
         self.dialect = Dialect()
+        self.box_format: BoxFormat | None = None
         self.lists_only_positives = False
         self._folder = folder
         self._need_photos = need_photos
         self._images: list[_LabelledImage] = []
         self._handle_by_photo: dict[str, int] = {}
+        self._listed_splits: dict[str, str] = {}  # by photo, or by its reference where there is none
+        self._unfinished: set[str] = set()  # photos
         self._unreadable: set[int] = set()
         self._problems: list[Problem] = []
         self._object_count = 0
@@ -90,14 +107,18 @@ class Annotations:
         image_id: str | None = None,
         size: tuple[int, int] = (0, 0),
         split: str | None = None,
+        once: bool = False,
     ) -> int:
-        """Declare the labelled photo that `reference` names, of (width, height) `size`. Returns its handle."""
+        """Declare the labelled photo that `reference` names, of (width, height) `size`. Returns its handle.
+
+        A file that declares a photo again adds to its objects, unless each declaration holds them all at `once`.
+        """
         photos = self.photos.find(reference, file)
         if len(photos) == 1 and photos[0] in self._handle_by_photo and not self._may_claim(photos[0], reference, file):
             photos = []
         path = photos[0] if len(photos) == 1 else None
         earlier = self._images[self._handle_by_photo[path]] if path in self._handle_by_photo else None
-        if path and earlier and earlier.file == file:
+        if path and earlier and earlier.file == file and not once:
             return self._handle_by_photo[path]
 
         handle = len(self._images)
@@ -105,7 +126,7 @@ class Annotations:
             image_id=image_id or stem(path or reference),
             path=path or (None if self._need_photos else reference),
             reference=reference,
-            split=split or (path and self.listing.split_of_folder(path)),
+            split=self._split_of(path, split) if path else self._listed_splits.get(reference, split),
             file=file,
             line=line,
             width=size[0],
@@ -135,20 +156,33 @@ class Annotations:
         relative: bool = False,
         mask_kind: MaskKind | None = None,
         mask: str | None = None,
+        mask_height: int = 0,
         attributes: Sequence[str] | None = None,
         is_crowd: bool = False,
         is_difficult: bool = False,
         stated_area: float | None = None,
+        is_brush: bool = False,
+        is_ignored: bool = False,
     ) -> None:
         """Add an object, whose `box` is 0-based xyxy.
 
-        `relative` coordinates are fractions of the image. `attributes` of None are unknown.
+        `relative` coordinates are fractions of the image. `attributes` of None are unknown. `mask_height` is the one
+        that the mask itself declares. `is_brush` marks a crowd flag that only says how the mask was drawn, and
+        `is_ignored` an object that is not to be learnt, though the official evaluator scores it.
         """
-        traits = (attributes or (), attributes is not None, is_crowd, is_difficult, stated_area)
-        self._pending_rows.append((image, class_name, file, line, *box, relative, mask_kind, mask, *traits))
+        shape = (*box, relative, mask_kind, mask, mask_height)
+        traits = (attributes or (), attributes is not None, is_crowd, is_difficult, stated_area, is_brush, is_ignored)
+        self._pending_rows.append((image, class_name, file, line, *shape, *traits))
         self._pending_bytes += len(mask or "")
         if len(self._pending_rows) >= _FLUSH_ROWS or self._pending_bytes >= _FLUSH_BYTES:
             self._flush()
+
+    def unrotated(self, box: Sequence[float], degrees: float, file: str, line: int | None) -> Sequence[float]:
+        """The envelope of an xyxy box in pixels that is turned about its centre."""
+        if not degrees % 180:
+            return box
+        self.report(file, line, "rotated_box", "repaired", f"a box that is turned by {degrees:g}° becomes its envelope")
+        return rotated_envelope(box, degrees)
 
     def drop(self, image: int | None, file: str, line: int | None, kind: str, message: str) -> None:
         """Report an object that has no meaning."""
@@ -162,14 +196,33 @@ class Annotations:
         self._unreadable.add(image)
         self.report(self._images[image].file, self._images[image].line, kind, "dropped", message)
 
+    def unfinished(self, reference: str, file: str, line: int | None, message: str) -> None:
+        """Report a photo that still waits for its labels. It is neither lost nor background."""
+        self._unfinished.update(self.photos.find(reference, file))
+        self.report(file, line, "unfinished_task", "dropped", message)
+
+    def list_splits(self, photos_by_split: Mapping[str, Collection[str]], file: str) -> None:
+        """Splits that the labels list, which override folders' names. A photo in two goes to the one judged last."""
+        train, val, test = (set(photos_by_split.get(split, ())) for split in tables.SPLITS)
+        if train and train == val:
+            message = f"train and val list the same {len(train):,} photos, so val is dealt from them afresh"
+            self.report(file, None, "same_splits", "repaired", message)
+            val = set()
+        if twice := train & val | train & test | val & test:
+            message = f"{len(twice):,} photos, such as {min(twice)}, are listed twice, and stay in test, else val"
+            self.report(file, None, "split_leak", "repaired", f"{message}; `resplit: true` deals all splits afresh")
+        for split, photos in zip(tables.SPLITS, (train, val, test), strict=True):
+            self._listed_splits |= dict.fromkeys(photos, split)
+
     def report(self, file: str, line: int | None, kind: str, action: Action, message: str) -> None:
         self._problems.append(Problem(file, line, kind, action, message))
 
-    def close(self, missing_labels: MissingLabels | None = None) -> AnnotationFacts:
+    def close(self) -> AnnotationFacts:
         """Account for the photos without labels, and write the tables."""
         self._flush()
         self._writer.close()
         labelled_count = len(self._images)
+        missing_labels = self.settings.missing_labels
         as_background = missing_labels == "background" or (self.lists_only_positives and not missing_labels)
         unlabelled = self._account_for_other_photos(as_background)
         self._settle_splits()
@@ -186,7 +239,12 @@ class Annotations:
             attribute_ids=self.attribute_ids,
             dialect=self.dialect,
             unlabelled=unlabelled,
+            box_format=self.box_format,
+            inferred=self.inferred,
         )
+
+    def _split_of(self, photo: str, given: str | None = None) -> str | None:
+        return self._listed_splits.get(photo) or given or self.listing.split_of_folder(photo)
 
     def _may_claim(self, photo: str, reference: str, file: str) -> bool:
         """Of two references that reach one photo, the poorer fit means another photo, which is missing."""
@@ -211,7 +269,7 @@ class Annotations:
         }
         unlabelled: Counter[str] = Counter()
         for photo in self.listing.photos if self._handle_by_photo else ():
-            if photo in self._handle_by_photo:
+            if photo in self._handle_by_photo or photo in self._unfinished:
                 continue
             top = photo
             while (parent := os.path.dirname(top)) not in labelled_folders:
@@ -219,7 +277,7 @@ class Annotations:
             if top != photo and os.path.basename(top) != stem(photo):  # a folder for each photo is no collection
                 unlabelled[top] += 1
             elif as_background:
-                split = self.listing.split_of_folder(photo)
+                split = self._split_of(photo)
                 self._images.append(_LabelledImage(stem(photo), photo, reference=photo, split=split, file=photo))
             else:
                 message = "it has no labels, so it is set aside; `missing_labels: background` keeps such images"

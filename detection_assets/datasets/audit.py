@@ -8,12 +8,13 @@ import pandas as pd
 from pydantic import BaseModel
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.masks import Losses
+from detection_assets.datasets.masks import DecodedFacts, Losses
 from detection_assets.datasets.profile import SMALLEST_SIDE, object_sides
 from detection_assets.geometry.framing import Framing
 
 MAX_SHRINKAGE = 0.10
 RARE_OBJECTS = 10
+NEVER_LABELLED = ("unlabelled_image", "unfinished_task")  # the kinds of problem by which no label is lost
 
 
 class Check(NamedTuple):
@@ -23,6 +24,7 @@ class Check(NamedTuple):
 
 CHECKS = {
     "usable_data": Check("There are images with objects to train on.", blocks=True),
+    "plausible": Check("As a whole, the labels are not absurd.", blocks=True),
     "labels_dropped": Check("At most `max_dropped` of the labelled images and objects were dropped.", blocks=True),
     "splits_filled": Check("Train and val both hold images with objects.", blocks=True),
     "not_shrunk": Check(
@@ -64,7 +66,7 @@ class Census(BaseModel):
 def audit(
     dataset: Dataset,
     problems: pd.DataFrame,
-    losses: Losses,
+    decoded: DecodedFacts,
     max_dropped: float,
     shrinkage: Finding,
     framings: Mapping[str, Framing],
@@ -77,10 +79,13 @@ def audit(
     absent = by_split[(by_split == 0).any(axis=1)].reset_index()
     return [
         Finding("usable_data", len(objects) > 0, f"{len(dataset.images)} usable images hold {len(objects)} objects"),
-        _labels_dropped(problems, losses, max_dropped),
-        _splits_filled(objects),
+        Finding(
+            "plausible", not decoded.doubts, " ".join(decoded.doubts).removesuffix(".") or "the labels are plausible"
+        ),
+        _labels_dropped(problems, decoded.losses, max_dropped),
+        _splits_filled(objects, len(leaks)),
         shrinkage,
-        _listed("no_leaks", leaks, f"{len(leaks)} images that leaked across splits are set aside"),
+        _listed("no_leaks", leaks, f"{len(leaks)} leaks across splits are repaired"),
         _listed("no_duplicates", twins, f"{len(twins)} pairs of images are the same or nearly so"),
         _class_names(by_split.sum(axis=1), problems),
         _listed("classes_in_splits", absent, f"{len(absent)} classes are missing from a split"),
@@ -115,7 +120,7 @@ def _listed(name: str, offenders: pd.DataFrame, summary: str, passed: bool | Non
 
 
 def _labels_dropped(problems: pd.DataFrame, losses: Losses, max_dropped: float) -> Finding:
-    dropped = problems[(problems.action == "dropped") & ~problems.kind.isin(["unlabelled_image", "no_split"])]
+    dropped = problems[(problems.action == "dropped") & ~problems.kind.isin([*NEVER_LABELLED, "no_split"])]
     passed = (
         losses.images_lost <= max_dropped * losses.images_written
         and losses.objects_lost <= max_dropped * losses.objects_written
@@ -130,11 +135,13 @@ def _labels_dropped(problems: pd.DataFrame, losses: Losses, max_dropped: float) 
     return _listed("labels_dropped", dropped, summary, passed)
 
 
-def _splits_filled(objects: pd.DataFrame) -> Finding:
+def _splits_filled(objects: pd.DataFrame, leaks: int) -> Finding:
     filled = set(objects.split[~(objects.is_crowd | objects.is_difficult)])
     if empty := [split for split in ("train", "val") if split not in filled]:
-        summary = f"{' and '.join(empty)} would hold no objects: add images, or loosen `group_by` or `duplicates`"
-        return Finding("splits_filled", False, summary)
+        advice = "add images, or loosen `group_by` or `duplicates`"
+        if leaks:
+            advice = f"{leaks:,} photos are in two splits, and `resplit: true` deals the splits afresh"
+        return Finding("splits_filled", False, f"{' and '.join(empty)} would hold no objects: {advice}")
     return Finding("splits_filled", True, "train and val hold objects")
 
 

@@ -1,21 +1,24 @@
-"""The files under a dataset's folders, and what their paths say about them."""
+"""The files under a dataset's folders."""
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
-from detection_assets.datasets.images import IMAGE_SUFFIXES
+from detection_assets.datasets.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
+from detection_assets.datasets.mask_files import pair_masks, previews
+from detection_assets.datasets.paths import PHOTO_FOLDER, SPLIT_WORD, folder_of, split_named, with_suffix
 from detection_assets.errors import UserError
 from detection_assets.store.root import MARKER
 
-_SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?![a-z])")
-_MASK_FOLDER = re.compile(r"masks?(?![a-z])|^instances?$")
-_MASK_ENDING = re.compile(r"[_.-](masks?|instances?|labels?|gt|seg)$")
+_LABEL_FOLDER = re.compile(r"annotations|labels|masks|segmentation(class|object)", re.IGNORECASE)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
 def scan(folder: Path, skip: Iterable[Path | None] = ()) -> list[str]:
@@ -33,7 +36,7 @@ def scan(folder: Path, skip: Iterable[Path | None] = ()) -> list[str]:
         if any(entry.name == MARKER for entry in entries):
             return
         for entry in sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name)):
-            if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+            if is_litter(entry.name):
                 continue
             if entry.is_dir():
                 yield from walk(entry.path)
@@ -49,27 +52,12 @@ def scan(folder: Path, skip: Iterable[Path | None] = ()) -> list[str]:
         raise UserError(f"The name {error.object!a} is not UTF-8; rename the file.") from None
 
 
-def with_suffix(files: Iterable[str], *suffixes: str) -> list[str]:
-    return [file for file in files if file.lower().endswith(suffixes)]
-
-
-def stem(path: str) -> str:
-    name = path.rpartition(os.sep)[2]
-    return name.rpartition(".")[0] or name
-
-
-def folded(text: str) -> str:
-    """Text as it compares across file systems, which differ in case and in how they store accents."""
-    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text).lower()
-
-
-@cache
-def split_named(text: str) -> str | None:
-    """The split that the deepest part of a relative path names, as in `valid/images` or `train2017`."""
-    for part in reversed(re.split(r"[\\/]", text.lower())):
-        if word := _SPLIT_WORD.search(part):
-            return next(split for split in ("train", "val", "test") if word[0].startswith(split))
-    return None
+def unread_media(files: Iterable[str]) -> dict[str, str]:
+    """For each kind of photo or video that is not read: its first file, and a sentence that counts them."""
+    by_suffix = defaultdict(list)
+    for file in with_suffix(files, *UNREAD_SUFFIXES):
+        by_suffix[file.rpartition(".")[2].upper()].append(file)
+    return {same[0]: f"{kind} is not read, so {len(same):,} such files are skipped" for kind, same in by_suffix.items()}
 
 
 @dataclass(frozen=True)
@@ -79,66 +67,56 @@ class Listing:
     root: str
     files: list[str]
     image_root: str
-    image_files: list[str]
+    image_files: list[str]  # photos and masks, and what only looks like them
 
     def relative(self, path: str) -> str:
         root = self.root if path.startswith(self.root + os.sep) or path == self.root else self.image_root
         return path[len(root) + 1 :]
 
     def split_of_folder(self, path: str) -> str | None:
-        return split_named(self.relative(path).rpartition(os.sep)[0])
+        return split_named(folder_of(self.relative(path)))
 
-    def across_splits(self, paths: Iterable[str]) -> list[list[str]]:
-        """The paths in groups whose members differ only in the split that they name."""
+    def across_splits(self, paths: Iterable[str], ignoring: str = "") -> list[list[str]]:
+        """The paths in groups whose members differ only in the split that they name, and in a pattern's matches."""
         groups = defaultdict(list)
         for path in paths:
-            groups[_SPLIT_WORD.sub("*", self.relative(path).lower())].append(path)
+            groups[SPLIT_WORD.sub("*", re.sub(ignoring, "", self.relative(path).lower()))].append(path)
         return list(groups.values())
 
     def folders_across_splits(self, files: Iterable[str]) -> list[list[str]]:
         """The files in groups whose folders differ only in the split that they name."""
         folders = defaultdict(list)
         for file in files:
-            folders[file.rpartition(os.sep)[0]].append(file)
+            folders[folder_of(file)].append(file)
+        return [[file for folder in group for file in folders[folder]] for group in self.across_splits(folders)]
+
+    def nested_sets(self, files: Iterable[str], holder: str) -> list[list[str]]:
+        """As `folders_across_splits`, where all that lies under a folder named `holder` counts as lying in it."""
+        folders = defaultdict(list)
+        for file in files:
+            parts = folder_of(file).split(os.sep)
+            levels = range(self.root.count(os.sep), len(parts))
+            last = max((level for level in levels if parts[level].lower() == holder), default=len(parts))
+            folders[os.sep.join(parts[: last + 1])].append(file)
         return [[file for folder in group for file in folders[folder]] for group in self.across_splits(folders)]
 
     @cached_property
     def masks(self) -> dict[str, str]:
-        """Each mask image, with the stem of the photo that it belongs to.
-
-        A folder's name is not enough, since `face_masks` may hold photos: some of its files must pair with one.
-        """
-        folders: dict[str, list[str]] = defaultdict(list)
-        for file in with_suffix(sorted({*self.files, *self.image_files}), ".png", ".tif", ".tiff", ".bmp"):
-            folders[file.rpartition(os.sep)[0]].append(file)
-        # Files lie in a mask folder, or one level down in a folder for each photo.
-        mask_folders: dict[str, str] = {}  # by candidate file
-        for folder, files in folders.items():
-            if _names_masks(folder):
-                mask_folders |= dict.fromkeys(files, folder)
-            elif _names_masks(parent := os.path.dirname(folder)):
-                mask_folders |= dict.fromkeys(files, parent)
-        if not mask_folders:
-            return {}
-        photo_stems = {folded(stem(file)) for file in self.image_files if file not in mask_folders}
-        owners = {}
-        paired_folders = set()
-        for file, mask_folder in mask_folders.items():
-            mask_stem = folded(stem(file))
-            parts = Path(folded(file)).parts
-            names = (parts[-2], parts[-3], mask_stem, _MASK_ENDING.sub("", mask_stem))
-            owners[file] = next((name for name in names if name in photo_stems), mask_stem)
-            if owners[file] in photo_stems:
-                paired_folders.add(mask_folder)
-        return {file: owner for file, owner in owners.items() if mask_folders[file] in paired_folders}
+        """Each mask image, with the stem of the photo that it belongs to."""
+        images = with_suffix(sorted({*self.files, *self.image_files}), *IMAGE_SUFFIXES)
+        return pair_masks(images, with_suffix(self.image_files, *IMAGE_SUFFIXES), self._telling_part)
 
     @cached_property
     def photos(self) -> list[str]:
-        return [file for file in self.image_files if file not in self.masks]
+        images = [file for file in with_suffix(self.image_files, *IMAGE_SUFFIXES) if file not in self.masks]
+        drawn = previews(images, self.relative)
+        return [file for file in images if file not in drawn]
 
-
-def _names_masks(folder: str) -> bool:
-    return bool(_MASK_FOLDER.search(os.path.basename(folder).lower()))
+    def _telling_part(self, path: str) -> str:
+        """The dataset's own name says nothing, unless the photos lie apart and it holds only labels."""
+        if self.root != self.image_root and (path + os.sep).startswith(self.root + os.sep):
+            return path[len(folder_of(self.root)) + 1 :]
+        return self.relative(path)
 
 
 def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | None] = ()) -> Listing:
@@ -149,11 +127,11 @@ def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | N
     root = path if path.is_dir() else path.parent
     files = scan(root, skip)
     image_root = root
-    image_files = with_suffix(files, *IMAGE_SUFFIXES)
-    if not image_files and root.name.lower() in ("annotations", "labels"):  # one folder of a usual layout
+    image_files = _media(files)
+    if _is_part_of_a_layout(root, image_files):
         image_root = root.parent
         around = scan(root.parent, skip)
-        image_files = with_suffix(around, *IMAGE_SUFFIXES)
+        image_files = _media(around)
         # Its names and split lists lie beside it.
         for file in with_suffix(around, ".txt", ".yaml", ".yml", ".names"):
             parts = Path(file).relative_to(root.parent).parts
@@ -161,5 +139,20 @@ def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | N
                 files.append(file)
     if images:
         image_root = images
-        image_files = with_suffix(scan(images, skip), *IMAGE_SUFFIXES)
+        image_files = _media(scan(images, skip))
     return Listing(str(root), files, str(image_root), image_files)
+
+
+def _media(files: Iterable[str]) -> list[str]:
+    return with_suffix(files, *IMAGE_SUFFIXES, *UNREAD_SUFFIXES)
+
+
+def _is_part_of_a_layout(folder: Path, image_files: list[str]) -> bool:
+    """Whether it is the labels' folder in a usual layout. Images in it are masks if the photos lie beside it."""
+    if not _LABEL_FOLDER.fullmatch(folder.name):
+        return False
+    if not image_files:
+        return True
+    siblings = [sibling for sibling in folder.parent.iterdir() if PHOTO_FOLDER.fullmatch(sibling.name)]
+    photos = [photo for sibling in siblings if sibling.is_dir() for photo in _media(scan(sibling))]
+    return bool(Listing(str(folder), image_files, str(folder.parent), photos).masks)

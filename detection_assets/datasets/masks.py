@@ -11,18 +11,23 @@ from pydantic import BaseModel
 
 from detection_assets.datasets import class_names
 from detection_assets.datasets.annotations import AnnotationFacts
+from detection_assets.datasets.box_formats import BoxReading, read_boxes_as
+from detection_assets.datasets.crowds import true_crowds
 from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
+from detection_assets.datasets.image_sizes import check_images, label_frames, upright
 from detection_assets.datasets.images import ImageHeader
-from detection_assets.datasets.limits import MAX_OBJECTS_AN_IMAGE, MAX_PIXELS
+from detection_assets.datasets.limits import MAX_OBJECTS_AN_IMAGE
+from detection_assets.datasets.plausibility import doubts
+from detection_assets.datasets.problems import Problems, report
 from detection_assets.datasets.run_order import plainly_row_major
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY, box_area
-from detection_assets.settings.datasets import DecodingSettings
+from detection_assets.settings.datasets import BoxFormat, DecodingSettings
 from detection_assets.store import tables
 from detection_assets.store.stage import Facts
-from detection_assets.store.tables import Action, Problem
+from detection_assets.store.tables import Problem
 
-Problems = list[Problem]
+_SAMPLED_BOXES = 300
 
 
 class Losses(BaseModel):
@@ -40,6 +45,7 @@ class DecodedFacts(Facts):
     with_masks: int
     problems: int
     losses: Losses
+    doubts: list[str]  # why the labels are implausible
     class_ids: LabelIds
     attribute_ids: LabelIds
     dialect: Dialect
@@ -48,44 +54,56 @@ class DecodedFacts(Facts):
 def decode_labels(
     source: Path,
     annotations: AnnotationFacts,
-    headers: Mapping[str, ImageHeader] | None,
+    headers: Mapping[str, ImageHeader],
     settings: DecodingSettings,
     target: Path,
     *,
     content_hashes: Mapping[str, str] | None = None,
     as_written: bool = False,
 ) -> DecodedFacts:
-    """Turn the annotations in `source` into `images`, `instances` and `problems` tables in `target`.
+    """Turn the annotations in `source` into `images`, `lost_images`, `instances` and `problems` tables in `target`.
 
-    `headers` and `content_hashes` are by path. Without `headers`, the labels' sizes serve.
-    `as_written` keeps overhanging boxes and repeated objects, as the official evaluators do.
+    `headers` and `content_hashes` are by path.
+    `as_written` keeps overhanging boxes, and repeated and `ignore`d objects, as the official evaluators do.
     """
     problems = [Problem(**row) for row in pq.ParquetFile(source / "problems.parquet").read().to_pylist()]
-    images = _check_images(tables.read_table(source / "images.parquet"), headers, settings, problems)
+    images = tables.read_table(source / "images.parquet")
+    images = check_images(images, headers, settings, problems, as_written=as_written)
     images["content_hash"] = pd.array(list(map((content_hashes or {}).get, images.path.tolist())), dtype=str)
     label_counts = np.bincount(tables.read_table(source / "labels.parquet", ["image"]).image, minlength=len(images))
     crowded = images.usable & (label_counts > MAX_OBJECTS_AN_IMAGE)
-    _report(problems, images[crowded], "too_many_objects", "dropped", f"it has over {MAX_OBJECTS_AN_IMAGE:,} objects")
+    report(problems, images[crowded], "too_many_objects", "dropped", f"it has over {MAX_OBJECTS_AN_IMAGE:,} objects")
     images["usable"] &= ~crowded
 
     rle_order = None
+    reading = None
     decoded = []
     for labels in _usable_labels(source / "labels.parquet", images):
         if rle_order is None and (labels.mask_kind == "runs").any():
             rle_order = settings.rle_order or _run_order(labels, problems)
-        decoded.append(_decode(labels, problems, row_major=rle_order == "row", clip=not as_written))
+        if reading is None and annotations.box_format:
+            reading = _box_reading(labels, annotations.box_format, settings.box_format, problems)
+        labels = reading.applied(labels) if reading else labels
+        labels = upright(_decode(labels, problems, row_major=rle_order == "row", clip=not as_written))
+        decoded.append(labels[["image", "file", "line", "is_brush", "is_ignored", *tables.INSTANCES.names[1:]]])
     instances = pd.concat(decoded, ignore_index=True).sort_values("image", kind="stable")
     class_ids = _settle_classes(instances, annotations, settings.rename_classes, problems)
+    instances["is_crowd"] = true_crowds(instances, settings.crowds, problems)
     usable_objects = len(instances)
     if not as_written:
+        message = "it is marked `ignore`, so it is neither learnt nor scored"
+        report(problems, instances[instances.is_ignored], "ignored_object", "noted", message)
+        instances["is_crowd"] |= instances.is_ignored
         instances = _without_repeats(instances, problems)
     if instances.rle.notna().any():
-        _report(problems, instances[instances.rle.isna()], "box_without_mask", "noted", "it has a box but no mask")
+        report(problems, instances[instances.rle.isna()], "box_without_mask", "noted", "it has a box but no mask")
 
     emptied = images.usable & (label_counts + images.lost > 0) & ~images.index.isin(instances.image)
     message = "{image_id} is set aside: none of its labels is usable"
-    _report(problems, images[emptied], "no_usable_labels", "dropped", message)
-    images = images[images.usable & ~emptied]
+    report(problems, images[emptied], "no_usable_labels", "dropped", message)
+    kept = images.usable & ~emptied
+    tables.write_table(target / "lost_images.parquet", images.loc[~kept, ["image_id", "path"]])
+    images = images[kept]
     instances["image_id"] = images.image_id.loc[instances.image].array
     tables.write_table(target / "images.parquet", images, tables.IMAGES)
     tables.write_table(target / "instances.parquet", instances, tables.INSTANCES)
@@ -105,6 +123,7 @@ def decode_labels(
             objects_written=annotations.objects,
             objects_lost=annotations.objects - usable_objects,
         ),
+        doubts=([reading.doubt] if reading and reading.doubt else []) + doubts(images, instances, settings.plausible),
         class_ids=class_ids,
         attribute_ids=annotations.attribute_ids | undeclared,
         dialect=annotations.dialect.model_copy(update={"rle_order": rle_order}),
@@ -118,59 +137,12 @@ def read_decoded(folder: Path, facts: DecodedFacts) -> Dataset:
     return Dataset(images, instances, facts.class_ids, facts.attribute_ids, facts.dialect)
 
 
-def _report(problems: Problems, rows: pd.DataFrame, kind: str, action: Action, message: str) -> None:
-    """A problem for each row, whose columns fill the fields of `message`."""
-    for row in rows.to_dict("records") if len(rows) else ():
-        line = None if pd.isna(row["line"]) else int(row["line"])
-        problems.append(Problem(row["file"], line, kind, action, message.format(**row)))
-
-
-def _check_images(
-    images: pd.DataFrame, headers: Mapping[str, ImageHeader] | None, settings: DecodingSettings, problems: Problems
-) -> pd.DataFrame:
-    """Add each image's true size, the size that its labels are measured in, and whether it is `usable`."""
-    images = images.rename(columns={"width": "label_width", "height": "label_height"})
-    usable = images.image_id.notna()
-    if headers is None:
-        images = images.assign(width=images.label_width, height=images.label_height, fault="")
-    else:
-        usable &= images.path.notna()
-        rows = [headers.get(path) or ImageHeader() for path in images.path.tolist()]
-        images = images.join(pd.DataFrame(rows, columns=ImageHeader._fields))
-    broken = usable & (images.fault != "")
-    _report(problems, images.assign(file=images.path, line=None)[broken], "unreadable_image", "dropped", "{fault}")
-    huge = usable & ~broken & (images.label_width * images.label_height.astype(float) > MAX_PIXELS)
-    message = f"{{image_id}} is declared as {{label_width}}×{{label_height}}, past the limit of {MAX_PIXELS:,} pixels"
-    _report(problems, images[huge], "too_many_pixels", "dropped", message)
-    usable &= ~broken & ~huge
-
-    declared = (images.label_width > 0) & (images.label_height > 0)
-    differs = usable & declared & ((images.label_width != images.width) | (images.label_height != images.height))
-    message = "{image_id} is declared as {label_width}×{label_height}, but upright it is {width}×{height}; "
-    if settings.size_mismatch == "set_aside":
-        message += "`size_mismatch: rescale` scales its labels, and `ignore` takes them as they are"
-        _report(problems, images[differs], "size_mismatch", "dropped", message)
-        usable &= ~differs
-    else:
-        _report(
-            problems,
-            images[differs],
-            "size_mismatch",
-            "repaired",
-            f"{message}`size_mismatch` is {settings.size_mismatch}",
-        )
-    own_size = ~declared | (settings.size_mismatch == "ignore")
-    images["label_width"] = images.label_width.mask(own_size, images.width)
-    images["label_height"] = images.label_height.mask(own_size, images.height)
-    return images.assign(usable=usable)
-
-
 def _usable_labels(path: Path, images: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """The labels of usable images, with those images' sizes, a row group at a time."""
     file = pq.ParquetFile(path)
-    sizes = images.loc[images.usable, ["width", "height", "label_width", "label_height"]]
+    frames = label_frames(images)
     for group in range(file.num_row_groups):
-        yield file.read_row_group(group).to_pandas().join(sizes, on="image", how="inner")
+        yield file.read_row_group(group).to_pandas().join(frames, on="image", how="inner")
 
 
 def _run_order(labels: pd.DataFrame, problems: Problems) -> Literal["column", "row"]:
@@ -179,8 +151,25 @@ def _run_order(labels: pd.DataFrame, problems: Problems) -> Literal["column", "r
     if not plainly_row_major(zip(runs["mask"], runs.label_height, runs.label_width, strict=True)):
         return "column"
     message = "the masks are plainly not column-major, so they are read as with `rle_order: row`"
-    _report(problems, runs.head(1), "row_major_runs", "repaired", message)
+    report(problems, runs.head(1), "row_major_runs", "repaired", message)
     return "row"
+
+
+def _box_reading(
+    labels: pd.DataFrame, prescribed: BoxFormat, setting: BoxFormat | None, problems: Problems
+) -> BoxReading | None:
+    """None if these labels have no box to judge by."""
+    boxed = labels[np.isfinite(labels[XYXY].to_numpy(float)).all(axis=1)]
+    sample = boxed[(boxed.label_width > 0) & (boxed.label_height > 0)]
+    if sample.empty:
+        return BoxReading(prescribed, setting) if setting and len(boxed) else None
+    sample = sample.iloc[:: -(-len(sample) // _SAMPLED_BOXES)]
+    masks_alone = sample.assign(**dict.fromkeys(XYXY, np.nan), width=sample.label_width, height=sample.label_height)
+    extents = _decode(masks_alone, [], row_major=False, clip=True)[XYXY].reindex(sample.index)
+    reading = read_boxes_as(sample, extents.to_numpy(float), prescribed, setting)
+    if reading.repairs and not reading.doubt:
+        report(problems, sample.head(1), "box_format", "repaired", str(reading))
+    return reading
 
 
 def _decode(labels: pd.DataFrame, problems: Problems, *, row_major: bool, clip: bool) -> pd.DataFrame:
@@ -192,13 +181,14 @@ def _decode(labels: pd.DataFrame, problems: Problems, *, row_major: bool, clip: 
     written = labels[XYXY].to_numpy(float) * np.divide(sizes, units, out=np.ones_like(sizes), where=sized)
     labels = labels.assign(**dict(zip(XYXY, written.T, strict=True)))
     boxes = written.clip(0, np.where(sized, sizes, np.inf)) if clip else written.copy()
-    solid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & np.isfinite(written).all(axis=1)
+    unscaled = labels.relative.to_numpy(bool) & ~sized.all(axis=1)
+    solid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & np.isfinite(written).all(axis=1) & ~unscaled
     areas = np.where(solid, box_area(np.nan_to_num(boxes, posinf=0, neginf=0)), 0)
 
     masks = [None] * len(labels)
     faults = [""] * len(labels)
     masked = np.flatnonzero(labels.mask_kind.notna())
-    columns = ["mask_kind", "mask", "relative", "height", "width", "label_height", "label_width"]
+    columns = ["mask_kind", "mask", "mask_height", "relative", "height", "width", "label_height", "label_width"]
     decoded: dict[int, dict[str, Any]] = {}
     for row, *values in zip(masked.tolist(), *(labels[name].iloc[masked].tolist() for name in columns), strict=True):
         try:
@@ -219,22 +209,33 @@ def _decode(labels: pd.DataFrame, problems: Problems, *, row_major: bool, clip: 
     kept = areas > 0
     faulty = (labels.fault != "").to_numpy(bool)
     box = "the box {x1:g} {y1:g} {x2:g} {y2:g}"
-    _report(problems, labels[faulty & ~kept], "bad_mask", "dropped", "{fault}")
-    _report(problems, labels[faulty & kept], "bad_mask", "dropped", "{fault}; its box is kept")
-    _report(problems, labels[~faulty & ~kept], "empty_box", "dropped", f"{box} has no area inside the image")
+    report(problems, labels[faulty & ~kept], "bad_mask", "dropped", "{fault}")
+    report(problems, labels[faulty & kept], "bad_mask", "dropped", "{fault}; its box is kept")
+    report(problems, labels[~faulty & unscaled], "missing_size", "dropped", "its box is a fraction of an unknown size")
+    report(problems, labels[~faulty & ~unscaled & ~kept], "empty_box", "dropped", f"{box} has no area inside the image")
     # A pixel's overshoot is rounding, or a tool that counts from 0 where VOC counts from 1.
     clipped = solid & (np.abs(np.nan_to_num(written, posinf=0, neginf=0) - boxes).max(axis=1, initial=0) > 1.01)
-    _report(problems, labels[clipped], "clipped_box", "repaired", box + " is clipped to {width}×{height}")
+    report(problems, labels[clipped], "clipped_box", "repaired", box + " is clipped to {width}×{height}")
     labels = labels.assign(**dict(zip(XYXY, boxes.T, strict=True)), area=areas, rle=pd.array(masks, dtype=str))
-    return labels.loc[kept, ["image", "file", "line", *tables.INSTANCES.names[1:]]]
+    return labels[kept]
 
 
 def decode_mask(
-    row_major: bool, kind: str, text: str, relative: bool, height: int, width: int, label_height: int, label_width: int
+    row_major: bool,
+    kind: str,
+    text: str,
+    mask_height: int,
+    relative: bool,
+    height: int,
+    width: int,
+    label_height: int,
+    label_width: int,
 ) -> dict[str, Any]:
     """A written mask, measured on an image of the label's size, in COCO's form at the image's own size."""
     if not height * width:
         raise ValueError("its mask needs the image's size, which neither the labels nor an image give")
+    if mask_height and mask_height != label_height:
+        raise ValueError(f"its RLE is {mask_height} high, but the image {label_height}; is `size` not [height, width]?")
     if kind == "polygons":
         scale = np.array([width, height]) / (1 if relative else np.array([label_width, label_height]))
         rings = [np.fromstring(ring, sep=" ").reshape(-1, 2) * scale for ring in text.split("|")]
@@ -262,7 +263,7 @@ def _settle_classes(
     written = instances.class_name
     instances["class_name"] = written.map(names).astype(str)
     respelt = (written != instances.class_name) & ~written.isin(renames)
-    _report(
+    report(
         problems,
         instances.assign(written=written)[respelt],
         "class_spelling",
@@ -272,7 +273,7 @@ def _settle_classes(
     for rare, common in class_names.look_alikes(instances.class_name.value_counts().to_dict()):
         rows = instances[instances.class_name == rare].head(20).assign(common=common)
         message = "{class_name!r} looks like {common!r}; if it is a typo, `rename_classes` mends it"
-        _report(problems, rows, "look_alike_class", "noted", message)
+        report(problems, rows, "look_alike_class", "noted", message)
     class_ids: LabelIds = {}
     for name in [*declared, *sorted(set(names) - set(declared), key=class_names.natural_order)]:
         class_ids.setdefault(names[name], declared.get(names[name], declared.get(name)))
@@ -286,5 +287,5 @@ def _without_repeats(instances: pd.DataFrame, problems: Problems) -> pd.DataFram
     repeats = suspects[
         suspects.assign(attributes=suspects.attributes.map(tuple)).duplicated([*keys, "rle", "attributes"])
     ]
-    _report(problems, repeats, "repeated_object", "repaired", "a second, identical {class_name} is removed")
+    report(problems, repeats, "repeated_object", "repaired", "a second, identical {class_name} is removed")
     return instances.drop(repeats.index)

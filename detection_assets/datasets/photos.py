@@ -1,16 +1,22 @@
 """Finding the photo that a label names. Only listed photos are ever found, so no label leads outside them."""
 
+import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import pandas as pd
 
 from detection_assets.datasets.images import IMAGE_SUFFIXES
-from detection_assets.datasets.listing import Listing, folded, list_dataset, split_named, stem
+from detection_assets.datasets.listing import Listing, scan, unread_media
+from detection_assets.datasets.paths import PHOTO_FOLDER, folded, folder_name, shared_ending, split_named, stem
 from detection_assets.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 class _Fit(NamedTuple):
@@ -20,21 +26,26 @@ class _Fit(NamedTuple):
     same_split: bool
     shared_folders: int  # with the label file's path
     exact_spelling: bool
+    usual_folder: bool
     shallowness: int
 
 
 class PhotoIndex:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
+        self._paths = set(listing.photos)
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         for photo in listing.photos:
             self._by_stem[folded(stem(photo))].append(photo)
 
     def find(self, reference: str, label_file: str) -> list[str]:
         """The photos that best fit a path, name or stem written in `label_file`. Several mean ambiguity."""
+        if reference in self._paths:
+            return [reference]
         name = folded(reference.replace("\\", "/").rpartition("/")[2])
         # A name with a suffix may itself be a stem, as in `a.jpg.png`.
-        candidates = self._by_stem.get(name) or self._by_stem.get(photo_key(name), [])
+        candidates = self._by_stem.get(name) or self._by_stem.get(photo_key(name))
+        candidates = candidates or self._by_plain_stem.get(photo_key(unquote(name)), [])
         if len(candidates) < 2:
             return candidates
         split = split_named(self._listing.relative(label_file))
@@ -45,6 +56,7 @@ class PhotoIndex:
                 same_split=split is not None and self._listing.split_of_folder(photo) == split,
                 shared_folders=len(label_folders.intersection(photo.split(os.sep))),
                 exact_spelling=reference.endswith((os.path.basename(photo), stem(photo))),
+                usual_folder=bool(PHOTO_FOLDER.fullmatch(folder_name(photo))),
                 shallowness=-photo.count(os.sep),
             )
             for photo in candidates
@@ -63,33 +75,39 @@ class PhotoIndex:
             split is not None and self._listing.split_of_folder(photo) == split,
         )
 
+    @cached_property
+    def _by_plain_stem(self) -> dict[str, list[str]]:
+        """Without URL encoding or outer spaces, which a name may have on one side only."""
+        photos: dict[str, list[str]] = defaultdict(list)
+        for name, same in self._by_stem.items():
+            photos[folded(unquote(name)).strip()] += same
+        return photos
+
 
 def list_images(places: Iterable[Path]) -> pd.DataFrame:
     """The `image_id` and `path` of each image in the given files and folders."""
     paths: list[str] = []
     for place in map(Path.absolute, places):
-        photos = [str(place)] if place.is_file() else list_dataset(place).photos
-        if not photos:
-            raise UserError(f"No images were found in {place}.")
-        paths += photos
+        paths += [str(place)] if place.is_file() else _photos_in(place)
     paths = list(dict.fromkeys(paths))
     return pd.DataFrame({"image_id": distinct_ids(list(map(stem, paths)), paths), "path": paths})
+
+
+def _photos_in(folder: Path) -> list[str]:
+    files = scan(folder)
+    photos = Listing(str(folder), files, str(folder), files).photos
+    skipped = [f"{message}, such as {file}." for file, message in unread_media(files).items()]
+    if not photos:
+        raise UserError(" ".join([f"No images were found in {folder}.", *skipped]))
+    for sentence in skipped:
+        logger.warning(sentence)
+    return photos
 
 
 def photo_key(reference: str) -> str:
     """The folded stem of a photo that is named by path, file name or stem."""
     name = folded(reference.strip().replace("\\", "/").rpartition("/")[2])
-    return name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name
-
-
-def shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
-    """How many of their last parts two paths share."""
-    count = 0
-    for one, other in zip(reversed(first), reversed(second), strict=False):
-        if folded(one) != folded(other):
-            break
-        count += 1
-    return count
+    return (name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name).strip()
 
 
 def distinct_ids(ids: Sequence[str], paths: Sequence[str]) -> list[str]:

@@ -6,21 +6,20 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.listing import split_named, stem
-from detection_assets.datasets.text import column_key, csv_rows
+from detection_assets.datasets.paths import stem
 from detection_assets.errors import UserError
 from detection_assets.settings.datasets import SplitSettings
 from detection_assets.store.tables import ALIASES, SPLITS, Problem, from_rows
 
 SHARES = {"train": 0.70, "val": 0.15, "test": 0.15}
 _VAL_FROM_TRAIN = {"train": 0.85, "val": 0.15}
+_ROBOFLOW_COPY = re.compile(r"(.+?)\.rf\.[0-9A-Za-z]{16,}")  # the source's name, and a hash for each augmented copy
 
 Node = TypeVar("Node", bound=Hashable)
 RowPairs = list[tuple[int, int]]
@@ -54,30 +53,11 @@ class Dealt(NamedTuple):
     group_keys: dict[str, str]  # by content hash
 
 
-def read_split_file(path: Path) -> list[Assignment]:
-    """The CSV that `detection-assets splits` writes. Its `content_hash` column is optional."""
-    rows = csv_rows(str(path))
-    header = [column_key(cell) for cell in next(rows, (0, []))[1]]
-    if not {"imageid", "split"} <= set(header):
-        raise UserError(f"{path} needs the columns `image_id` and `split`.")
-    pins: dict[str, Assignment] = {}
-    for line, cells in rows:
-        row = dict(zip(header, cells, strict=False))
-        image_id = row.get("imageid", "").removeprefix("'")
-        split = split_named(row.get("split", ""))
-        if not split:
-            raise UserError(f"{path}, line {line}: the split {row.get('split', '')!r} is not train, val or test.")
-        first = pins.setdefault(image_id, Assignment(image_id, row.get("contenthash", ""), split))
-        if first.split != split:
-            raise UserError(f"{path}, line {line}: {image_id} is in both {first.split} and {split}.")
-    return list(pins.values())
-
-
 def assign_splits(
     dataset: Dataset,
     likenesses: Likenesses,
     remembered: Iterable[Assignment],
-    pins: Iterable[Assignment],
+    pins: Sequence[Assignment],
     settings: SplitSettings,
 ) -> Dealt:
     """A pin comes first, then the data's own split, then the remembered one. What is left is dealt."""
@@ -85,10 +65,16 @@ def assign_splits(
     paths = images.path.tolist()
     ids = images.image_id.tolist()
     hashes = images.content_hash.tolist()
-    given = [split if isinstance(split, str) else None for split in images.split.tolist()]
-    keys = _group_keys(paths, settings.group_by)
+    given = [split if isinstance(split, str) and not settings.resplit else None for split in images.split.tolist()]
+    sources = list(map(_source_of, paths)) if settings.duplicates != "identical" else [None] * len(paths)
+    own_keys = _group_keys(paths, settings.group_by)
+    keys = [source if key is None else key for key, source in zip(own_keys, sources, strict=True)]
+    # A photo that two of the data's splits held would otherwise count twice.
+    repeats = {row for _, row in _linked_by(hashes, list(range(len(ids))))} if settings.resplit else set()
     earlier = _look_up(remembered, ids, hashes, likenesses, keys)
     pinned = _look_up(pins, ids, hashes, likenesses, [None] * len(ids))
+    if pins and not any(pinned):
+        raise UserError(f"No row of the `splits:` file matches an image. Its first names {pins[0].image_id!r}.")
     gives_splits = any(given)
     if "val" in given:
         shares = {}
@@ -102,6 +88,8 @@ def assign_splits(
     for row, given_split in enumerate(given):
         if hashes[row] in likenesses.undecodable:
             problems.append(Problem(paths[row], None, "unreadable_image", "dropped", "its pixels cannot be decoded"))
+        elif row in repeats:
+            problems.append(Problem(paths[row], None, "repeated_image", "repaired", "this second copy is set aside"))
         elif pinned[row]:
             splits[row] = pinned[row]
         elif given_split and (given_split != "train" or not shares):
@@ -114,7 +102,7 @@ def assign_splits(
 
     rows = list(splits)
     same, near = _similar_rows(rows, hashes, likenesses)
-    leaders = connected_components(same + _linked_by(keys, rows))
+    leaders = connected_components(same + _linked_by(keys, rows) + _linked_by(sources, rows))
     groups = defaultdict(list)
     for row in rows:
         groups[leaders.get(row, row)].append(row)
@@ -212,6 +200,11 @@ def _linked_by(values: Sequence[str | None], rows: list[int]) -> RowPairs:
     first_rows: dict[str | None, int] = {}
     links = ((first_rows.setdefault(values[row], row), row) for row in rows if values[row] is not None)
     return [(first, row) for first, row in links if first != row]
+
+
+def _source_of(path: str) -> str | None:
+    copy = _ROBOFLOW_COPY.match(stem(path))
+    return f"{copy[1]}.rf" if copy else None
 
 
 def _group_keys(paths: list[str], pattern: re.Pattern[str] | None) -> list[str | None]:

@@ -4,18 +4,23 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+from xml.etree.ElementTree import Element, SubElement
 
 import pandas as pd
 
 from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import image_file
-from detection_assets.datasets.listing import Listing, stem
+from detection_assets.datasets.listing import Listing
+from detection_assets.datasets.paths import stem
+from detection_assets.datasets.photos import photo_key
 from detection_assets.store.files import HashedFile
+
+SOLE_CLASS = "object"  # where the labels name none
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class LabelSet:
     format: str
     entries: list[str]  # what a user would give as `path` to choose this set
     files: list[str]  # every file that its reader opens
+    last_resort: bool = False  # it counts only where there is no other
 
 
 class Reader(Protocol):
@@ -41,6 +47,19 @@ def folders_of(files: Iterable[str]) -> list[str]:
     return sorted({file.rpartition(os.sep)[0] for file in files})
 
 
+def own_photo(file: str, written: str, label_stems: Collection[str], into: Annotations) -> str:
+    """The reference to the photo of a file that labels one, and names it as `written`.
+
+    Files get renamed and the names in them do not, so such a name counts only where it agrees or nothing else does.
+    """
+    name = stem(file)
+    only_lead = photo_key(written) not in label_stems and not into.photos.find(name, file)
+    agrees = photo_key(written) == photo_key(f"{name}.png")
+    # Its folders are those of the machine that it was labelled on.
+    written = written.replace("\\", "/").rpartition("/")[2]
+    return written if (agrees or only_lead) and into.photos.find(written, file) else name
+
+
 def names_by_id(entries: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """`{id, name}` entries as a mapping from the id as text. Ids tell apart entries that share a name."""
     names = {as_text(entry["id"]): as_text(entry.get("name") or entry["id"]) for entry in entries}
@@ -51,6 +70,11 @@ def names_by_id(entries: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 def as_text(value: Any) -> str:
     """An id as text, so that `7`, `7.0` and `"7"` are one."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def whole_number_text(text: str) -> str:
+    """`7.0` as `7`. pandas writes ids so beside blanks."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", text)
 
 
 def as_id(text: str) -> int | str:
@@ -101,6 +125,13 @@ def copy_photos(dataset: Dataset, folder: Path, *, by_split: bool) -> Iterator[t
         else:
             shutil.copyfile(file, copy)
         yield image, copy, objects[image.image_id]
+
+
+def with_texts(parent: Element, /, **texts: object) -> Element:
+    """`parent`, with a child for each tag."""
+    for tag, text in texts.items():
+        SubElement(parent, tag).text = f"{text:.10g}" if isinstance(text, float) else str(text)
+    return parent
 
 
 def cannot_hold(dataset: Dataset, *features: str) -> list[str]:

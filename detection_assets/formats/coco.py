@@ -4,17 +4,38 @@ import json
 import mmap
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from detection_assets.datasets.annotations import Annotations, MaskKind
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.listing import Listing, split_named, with_suffix
+from detection_assets.datasets.listing import Listing
+from detection_assets.datasets.paths import split_named, with_suffix
 from detection_assets.datasets.text import UnreadableFile, read_json
-from detection_assets.formats.base import LabelSet, as_id, as_text, copy_photos, names_by_id, numeric_ids, pixel_count
+from detection_assets.formats.base import (
+    LabelSet,
+    as_id,
+    as_text,
+    copy_photos,
+    names_by_id,
+    numbers,
+    numeric_ids,
+    pixel_count,
+)
+from detection_assets.formats.signatures import identify
 from detection_assets.geometry import rle
 
+REVISION = 2
+
 _YES = (1, "1", "true", "True")
+
+
+class Segmentation(NamedTuple):
+    kind: MaskKind | None
+    text: str | None
+    height: int = 0  # that an RLE declares
+    bad_ring_lengths: Sequence[int] = ()  # of the rings that are no polygons
 
 
 def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
@@ -28,18 +49,22 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
             keys = (b'"file_name"', b'"annotations"', '"file_name"'.encode("utf-16-le"))
             return any(data.find(key) >= 0 for key in keys)
 
-    files = with_suffix([chosen], ".json") if chosen else filter(is_labels, with_suffix(listing.files, ".json"))
+    candidates = [
+        file for file in with_suffix([chosen] if chosen else listing.files, ".json") if identify(file) in (None, "coco")
+    ]
+    files = candidates if chosen else filter(is_labels, candidates)
     return [LabelSet("coco", group, group) for group in listing.across_splits(files)]
 
 
 def read(files: list[str], into: Annotations) -> None:
+    into.box_format = "xywh"
     for file in files:
         document = read_json(file)
         try:
-            classes = names_by_id(_classes(document["categories"]))
+            annotations = list(document.get("annotations") or [])
+            classes = names_by_id(_classes(document["categories"], annotations))
             attributes = names_by_id(document.get("attributes") or [])
             images = {as_text(image["id"]): image for image in document["images"]}
-            annotations = list(document.get("annotations") or [])
         except (KeyError, TypeError, AttributeError):
             raise UnreadableFile(file, "it needs `images` and `categories`, as lists of objects with an `id`") from None
         if len(images) < len(document["images"]):
@@ -69,10 +94,12 @@ def read(files: list[str], into: Annotations) -> None:
             _read_annotation(annotation, position, file, handles, classes, attributes, into)
 
 
-def _classes(categories: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Roboflow lists the classes' parent as one more category, often under the very name of its only child."""
-    twins = {entry["name"] for entry in categories if entry.get("supercategory") == entry.get("name", 0)}
-    return [entry for entry in categories if not (entry.get("supercategory") == "none" and entry.get("name") in twins)]
+def _classes(categories: list[dict[str, Any]], annotations: list[Any]) -> list[dict[str, Any]]:
+    """Roboflow lists the classes' parent as one more category, often under the very name of a child."""
+    parents = {entry.get("supercategory") for entry in categories}
+    dummies = [entry for entry in categories if entry.get("supercategory") == "none" and entry.get("name") in parents]
+    used = {as_text(each.get("category_id")) for each in annotations if isinstance(each, dict)} if dummies else set()
+    return [entry for entry in categories if entry not in dummies or as_text(entry["id"]) in used]
 
 
 def _read_annotation(
@@ -102,16 +129,22 @@ def _read_annotation(
             raise ValueError(f"its category_id {class_id} is not in `categories`")
         segmentation = annotation.get("segmentation")
         bbox = annotation.get("bbox")
-        mask_kind = mask = None
+        cvat_attributes = annotation.get("attributes")
+        if not isinstance(cvat_attributes, dict):
+            cvat_attributes = {}
+        mask = Segmentation(None, None)
         if segmentation and (into.wants_masks or not bbox):
-            mask_kind, mask, bad_ring_lengths = parse_segmentation(segmentation)
-            for length in bad_ring_lengths:
+            mask = parse_segmentation(segmentation)
+            for length in mask.bad_ring_lengths:
                 message = f"annotation {line} has a ring of {length} numbers; a polygon needs three points or more"
                 into.report(file, line, "short_polygon", "dropped", message)
         if bbox:
             x, y, width, height = map(float, bbox)
-            box: tuple[float | None, ...] = (x, y, x + width, y + height)
-        elif mask_kind:
+            # The box of a turned ellipse is its mask's already.
+            rotation = 0 if segmentation else cvat_attributes.get("rotation") or annotation.get("rotation") or 0
+            [degrees] = numbers([str(rotation)]) if rotation else [0]
+            box: Sequence[float | None] = into.unrotated((x, y, x + width, y + height), degrees, file, line)
+        elif mask.kind:
             box = (None,) * 4
         else:
             raise ValueError("it has neither a bbox nor a segmentation")
@@ -126,31 +159,32 @@ def _read_annotation(
             file,
             line,
             box,
-            mask_kind=mask_kind,
-            mask=mask,
+            mask_kind=mask.kind,
+            mask=mask.text,
+            mask_height=mask.height,
             attributes=attribute_names,
             is_crowd=annotation.get("iscrowd") in _YES,
             is_difficult=annotation.get("difficult") in _YES,
             stated_area=float(area) if isinstance(area, int | float) and area > 0 else None,
+            is_brush=isinstance(segmentation, dict) and "occluded" in cvat_attributes,
+            is_ignored=annotation.get("ignore") in _YES,
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         into.drop(image, file, line, "bad_annotation", f"annotation {line}: {cause}")
 
 
-def parse_segmentation(segmentation: Any) -> tuple[MaskKind | None, str | None, list[int]]:
-    """A mask's kind and text, and the lengths of the rings that are no polygons."""
+def parse_segmentation(segmentation: Any) -> Segmentation:
     if isinstance(segmentation, dict):
         counts = segmentation["counts"]
+        height = pixel_count((segmentation.get("size") or [0])[0])
         if isinstance(counts, str):
-            return "counts", counts, []
-        return "count_list", " ".join(map(as_text, counts)), []
+            return Segmentation("counts", counts, height)
+        return Segmentation("count_list", " ".join(map(as_text, counts)), height)
     rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
     bad_lengths = [len(ring) for ring in rings if ring and (len(ring) < 6 or len(ring) % 2 == 1)]
     text = "|".join(" ".join(map(str, ring)) for ring in rings if ring and len(ring) not in bad_lengths)
-    if not text:
-        return None, None, bad_lengths
-    return "polygons", text, bad_lengths
+    return Segmentation("polygons" if text else None, text or None, bad_ring_lengths=bad_lengths)
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:

@@ -1,19 +1,24 @@
 """From a path to labels as written. The pipeline takes these steps one at a time, and `load_dataset` all at once."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
+from detection_assets.datasets import archives
 from detection_assets.datasets.annotations import AnnotationFacts, Annotations
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import inspect_image
-from detection_assets.datasets.listing import Listing, list_dataset
+from detection_assets.datasets.listing import Listing, list_dataset, unread_media
 from detection_assets.datasets.masks import decode_labels, read_decoded
+from detection_assets.datasets.plausibility import check_plausible
 from detection_assets.formats.registry import DEMO, readers, recognise
 from detection_assets.formats.submission import with_competition
-from detection_assets.settings.datasets import ListingSettings, MissingLabels, ReadingSettings
+from detection_assets.settings.datasets import LabelSettings, ListingSettings, ReadingSettings
 from detection_assets.store.memos import in_threads
 from detection_assets.store.tables import read_table
 
@@ -27,27 +32,39 @@ class DatasetFiles:
     image_root: str
     label_files: list[str]
     photos: list[str]
+    unread: dict[str, str]  # as `unread_media` gives them
 
 
 def find_files(path: Path, settings: ListingSettings) -> DatasetFiles:
     listing = list_dataset(path, settings.images, skip=[settings.unlabelled])
     labels = recognise(path, listing, None if settings.format == DEMO else settings.format)
-    return DatasetFiles(labels.format, listing.root, listing.image_root, labels.files, listing.photos)
+    unread = unread_media(listing.image_files)
+    return DatasetFiles(labels.format, listing.root, listing.image_root, labels.files, listing.photos, unread)
 
 
 def read_labels(
-    files: DatasetFiles,
-    missing_labels: MissingLabels | None,
-    folder: Path,
-    *,
-    need_photos: bool = True,
-    wants_masks: bool = True,
+    files: DatasetFiles, settings: LabelSettings, folder: Path, *, need_photos: bool = True, wants_masks: bool = True
 ) -> AnnotationFacts:
     """Write the `images`, `labels` and `problems` tables into `folder`."""
     listing = Listing(files.root, files.label_files, files.image_root, files.photos)
-    into = Annotations(listing, folder, need_photos=need_photos, wants_masks=wants_masks)
+    into = Annotations(listing, folder, settings, need_photos=need_photos, wants_masks=wants_masks)
+    for file, message in files.unread.items():
+        into.report(file, None, "unread_file", "noted", message)
     readers()[files.format].read(files.label_files, into)
-    return into.close(missing_labels)
+    return into.close()
+
+
+@contextmanager
+def unpacked(settings: ReadingSettings) -> Iterator[ReadingSettings]:
+    """The settings with each archive's place taken by a folder, which lasts as long as the block."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {}
+        for name, place in (("path", settings.path), ("images", settings.images)):
+            if place and archives.is_archive(place):
+                folder = Path(scratch, name).resolve()
+                archives.unpack(place, folder)
+                folders[name] = archives.contents(folder)
+        yield settings.model_copy(update=folders)
 
 
 def load_dataset(
@@ -59,17 +76,15 @@ def load_dataset(
     """
     assert settings.path
     files = find_files(settings.path, settings)
+    if for_scoring and files.format == "yolo" and not settings.missing_labels:  # as YOLO's own tools score
+        settings = settings.model_copy(update={"missing_labels": "background"})
     with tempfile.TemporaryDirectory() as scratch:
         written = Path(scratch)
         decoded = written / "decoded"
-        annotations = read_labels(
-            files, settings.missing_labels, written, need_photos=not for_scoring, wants_masks=masks
-        )
-        images = read_table(written / "images.parquet")
-        headers = None
-        if not for_scoring or (files.photos and not (images.width * images.height).all()):
-            paths = images.path.dropna().tolist()
-            headers = dict(zip(paths, in_threads(inspect_image, paths), strict=True))
+        annotations = read_labels(files, settings, written, need_photos=not for_scoring, wants_masks=masks)
+        photos = sorted(set(files.photos).intersection(read_table(written / "images.parquet", ["path"]).path))
+        headers = dict(zip(photos, in_threads(partial(inspect_image, whole=not for_scoring), photos), strict=True))
         facts = decode_labels(written, annotations, headers, settings, decoded, as_written=for_scoring)
+        check_plausible(facts.doubts, settings.path)
         dataset = with_competition(read_decoded(decoded, facts), settings.competition)
         return dataset, read_table(decoded / "problems.parquet")

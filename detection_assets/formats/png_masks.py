@@ -1,88 +1,128 @@
-"""Masks as images: one map of instance ids a photo, or one file an instance. They carry no classes."""
+"""Masks as images: one map a photo, of instances or of classes, or one file an instance."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
-
-import numpy as np
+from functools import partial
+from typing import Any, NamedTuple
 
 from detection_assets.datasets.annotations import Annotations
-from detection_assets.datasets.images import UnreadableImage, open_image
+from detection_assets.datasets.images import IMAGE_SUFFIXES, UnreadableImage
 from detection_assets.datasets.limits import MAX_OBJECTS_AN_IMAGE
-from detection_assets.datasets.listing import Listing, folded
-from detection_assets.formats.base import LabelSet
-from detection_assets.formats.rle_csv import SOLE_CLASS
+from detection_assets.datasets.listing import Listing
+from detection_assets.datasets.mask_files import MASK_FOLDER
+from detection_assets.datasets.paths import folded, folder_name, folder_of, with_suffix
+from detection_assets.formats import voc
+from detection_assets.formats.base import SOLE_CLASS, LabelSet
+from detection_assets.formats.mask_images import (
+    class_names_by_value,
+    masks_by_value,
+    name_files,
+    read_mask_image,
+    value_name,
+)
+from detection_assets.formats.mask_meaning import Meaning, hard_values, meaning_of
 from detection_assets.geometry import rle
+from detection_assets.geometry.pieces import pieces
+from detection_assets.settings.datasets import LabelSettings, MaskValues
 from detection_assets.store.memos import in_threads
 
-_VOID = 255  # in palette images, as in Pascal VOC
+REVISION = 2
+
+_READINGS: dict[MaskValues, str] = {
+    "instances": "each value is read as one object",
+    "classes": "each value is read as a class, and each connected piece as an object",
+    "binary": "each connected piece is read as an object",
+}
 
 
-class _MaskImage(NamedTuple):
-    size: tuple[int, int]  # width, height
-    masks: list[str]  # an RLE for each value or colour but black
+class _Objects(NamedTuple):
+    """Of one file."""
+
+    size: tuple[int, int] = (0, 0)
+    masks: tuple[tuple[int, str], ...] = ()  # each one's value and RLE
+    fault: str = ""
 
 
 def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
-    if chosen:  # no single file stands for a set of masks
+    if chosen or not listing.masks:  # no single file stands for a set of masks
         return []
     by_folder = defaultdict(list)
-    for file, photo_stem in listing.masks.items():
+    for file in filter(listing.masks.__contains__, listing.files):
         parts = file.split(os.sep)[:-1]
         # Where each photo has a folder of its own, the set is the folder above those.
-        photo_levels = [level for level, part in enumerate(parts) if folded(part) == photo_stem]
-        if photo_levels:
-            parts = parts[: photo_levels[-1]]
-        by_folder[os.sep.join(parts)].append(file)
-    return [
-        LabelSet("png_masks", folders, [file for folder in folders for file in by_folder[folder]])
-        for folders in listing.across_splits(by_folder)
-    ]
+        levels = range(listing.root.count(os.sep) + 1, len(parts))
+        photo_level = max((level for level in levels if folded(parts[level]) == listing.masks[file]), default=None)
+        by_folder[os.sep.join(parts[:photo_level])].append(file)
+    label_sets = []
+    for folders in listing.across_splits(by_folder):
+        files = [file for folder in folders for file in by_folder[folder]]
+        above = [file for file in listing.files if folders[0].startswith(folder_of(file) + os.sep)]
+        helpers = name_files(above) + voc.split_lists(files[0], listing.files)
+        # VOC reads its own, and images in a folder such as `labels` may only illustrate another format's files.
+        is_plain = MASK_FOLDER.search(files[0][len(folder_of(listing.root)) :].lower().rpartition(os.sep)[0])
+        is_vocs = folder_name(files[0]).startswith("segmentation")
+        label_sets.append(LabelSet("png_masks", folders, files + helpers, last_resort=is_vocs or not is_plain))
+    return label_sets
 
 
 def read(files: list[str], into: Annotations) -> None:
+    mask_files = with_suffix(files, *IMAGE_SUFFIXES)
     by_photo = defaultdict(list)
-    for file in files:
+    for file in mask_files:
         by_photo[into.listing.masks[file], into.listing.split_of_folder(file)].append(file)
-    for (photo_stem, split), mask_files in by_photo.items():
-        first_file = mask_files[0]
-        try:
-            mask_images = in_threads(_read_mask_image, mask_files)
-            size = mask_images[0].size
-            for file, mask_image in zip(mask_files, mask_images, strict=True):
-                if mask_image.size != size:
-                    raise UnreadableImage(file, f"its size differs from that of {first_file}")
-        except UnreadableImage as error:
-            into.set_aside(into.image(photo_stem, first_file, split=split), "unreadable_labels", str(error))
+    meaning = meaning_of(mask_files, into.settings, _implied(mask_files[0], len(by_photo) < len(mask_files)))
+    _report(meaning, folder_of(mask_files[0]), into)
+    names = class_names_by_value(files)
+    voc.list_splits(files, into)
+    objects = dict(zip(mask_files, in_threads(partial(_objects, meaning=meaning), mask_files), strict=True))
+    for (photo_stem, split), own_files in by_photo.items():
+        size = objects[own_files[0]].size
+        faults = [objects[file].fault for file in own_files if objects[file].fault]
+        faults += [f"{file} differs in size from {own_files[0]}" for file in own_files if objects[file].size != size]
+        if faults:
+            into.set_aside(into.image(photo_stem, own_files[0], split=split), "unreadable_labels", faults[0])
             continue
-        image = into.image(photo_stem, first_file, size=size, split=split)
-        for file, mask_image in zip(mask_files, mask_images, strict=True):
-            for mask in mask_image.masks:
-                into.add(image, SOLE_CLASS, file, None, mask_kind="counts", mask=mask)
+        image = into.image(photo_stem, own_files[0], size=size, split=split)
+        for file in own_files:
+            for value, mask in objects[file].masks:
+                class_name = names.get(value, value_name(value)) if meaning.values == "classes" else SOLE_CLASS
+                into.add(image, class_name, file, None, mask_kind="counts", mask=mask)
 
 
-def _read_mask_image(file: str) -> _MaskImage:
-    with open_image(file) as image:
-        if len(image.getbands()) > 1:
-            ids = np.asarray(image.convert("RGB")).astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
-        else:
-            ids = np.asarray(image)
-        if image.mode == "P" and ((ids > 0) & (ids < _VOID)).any():
-            ids = np.where(ids == _VOID, 0, ids)
-        return _MaskImage(image.size, list(_instances(ids)))
+def _implied(file: str, several_a_photo: bool) -> MaskValues | None:
+    if several_a_photo or folder_name(file).startswith(("instance", "segmentationobject")):
+        return "instances"
+    return "classes" if folder_name(file).startswith("segmentationclass") else None
 
 
-def _instances(ids: np.ndarray) -> Iterator[str]:
-    """An RLE for each id but 0 in a (height, width) map."""
-    flat = ids.ravel(order="F")
-    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
-    ends = np.append(starts[1:], flat.size)
-    values = flat[starts]
-    order = np.argsort(values, kind="stable")
-    distinct, firsts = np.unique(values[order], return_index=True)
-    if len(distinct) > MAX_OBJECTS_AN_IMAGE + 1:
-        raise ValueError(f"it has over {MAX_OBJECTS_AN_IMAGE:,} values; is it a photo, or a mask that was resampled?")
-    for value, runs in zip(distinct, np.split(order, firsts[1:]), strict=True):
-        if value:
-            yield rle.from_runs(starts[runs], ends[runs], *ids.shape)
+def _report(meaning: Meaning, folder: str, into: Annotations) -> None:
+    """What was inferred, unless the masks are plainly instances on black."""
+    inferred: dict[str, Any] = {}
+    if not into.settings.mask_values and (meaning.values != "instances" or not meaning.certain):
+        into.report(folder, None, "mask_values", "noted", f"{_READINGS[meaning.values]}; `mask_values` decides")
+        inferred["mask_values"] = meaning.values
+    if into.settings.mask_background is None and meaning.background[0] != 0:
+        background = list(map(value_name, meaning.background))
+        message = f"{background[0]} surrounds the other values, so it is the ground; `mask_background` decides"
+        into.report(folder, None, "mask_background", "noted", message)
+        inferred["mask_background"] = background
+    into.inferred = LabelSettings(**inferred)
+
+
+def _objects(file: str, meaning: Meaning) -> _Objects:
+    try:
+        image = read_mask_image(file)
+        by_value = masks_by_value(hard_values(image, meaning.values))
+        width, height = image.size
+        masks = [(value, mask) for value, mask in by_value.items() if value not in meaning.background]
+        if meaning.values == "binary" and masks:
+            masks = [(1, rle.union([mask for _, mask in masks], height, width))]
+        if meaning.values != "instances":
+            masks = [
+                (value, piece) for value, mask in masks for piece in pieces(mask, height, width, MAX_OBJECTS_AN_IMAGE)
+            ]
+    except UnreadableImage as error:
+        return _Objects(fault=str(error))
+    except ValueError as error:
+        return _Objects(fault=f"{file} cannot be read: {error}.")
+    return _Objects(image.size, tuple(masks))

@@ -7,16 +7,43 @@ from pathlib import Path
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.listing import Listing
+from detection_assets.datasets.mask_files import MASK_FOLDER
+from detection_assets.datasets.paths import folder_name, with_suffix
 from detection_assets.errors import UserError, load_plugin
-from detection_assets.formats import coco, png_masks, rle_csv, voc, yolo
+from detection_assets.formats import (
+    box_csv,
+    coco,
+    cvat,
+    label_studio,
+    labelme,
+    png_masks,
+    predictions,
+    rle_csv,
+    via,
+    voc,
+    yolo,
+)
 from detection_assets.formats.base import LabelSet, Reader
+from detection_assets.formats.signatures import unread_format
 from detection_assets.store.atomic import publishing
 from detection_assets.store.files import reading
 
 ENTRY_POINTS = "detection_assets.formats"
 DEMO = "demo"  # no format of its own: it asks for the synthetic dataset
 
-_BUILT_IN: dict[str, Reader] = {"rle_csv": rle_csv, "voc": voc, "yolo": yolo, "coco": coco, "png_masks": png_masks}
+_BUILT_IN: dict[str, Reader] = {
+    "rle_csv": rle_csv,
+    "voc": voc,
+    "yolo": yolo,
+    "coco": coco,
+    "png_masks": png_masks,
+    "labelme": labelme,
+    "cvat": cvat,
+    "label_studio": label_studio,
+    "via": via,
+    "box_csv": box_csv,
+    "predictions": predictions,
+}
 
 Writer = Callable[[Dataset, Path], list[str]]
 
@@ -40,20 +67,36 @@ def recognise(path: Path, listing: Listing, only: str | None = None) -> LabelSet
         label_sets = [
             label_set for name in ([only] if only else readers()) for label_set in readers()[name].find(listing, chosen)
         ]
-    if len(label_sets) == 1:
-        return label_sets[0]
-    if label_sets:
+        label_sets = label_sets if only else _likeliest(label_sets)
+        if not label_sets:
+            raise UserError(_why_none(path, listing, chosen, only))
+    if len(label_sets) > 1:
         choices = "".join(f"\n  {choice.format}: {', '.join(choice.entries[:3])}" for choice in label_sets[:20])
         raise UserError(
             f"{path} holds {len(label_sets)} label sets. Choose one with `path` or `format` "
             f"(and `images`, if the photos lie apart):{choices}"
         )
-    plugins = "".join(f"{name}, " for name in readers() if name not in _BUILT_IN)
-    raise UserError(
-        f"No {only + ' ' if only else ''}labels were recognised in {path}. These are read: {plugins}"
-        "a CSV with a header such as `ImageId,EncodedPixels`, Pascal VOC XML, YOLO text, COCO JSON, "
-        "and PNG masks in a `masks` folder."
-    )
+    return label_sets[0]
+
+
+def _likeliest(label_sets: list[LabelSet]) -> list[LabelSet]:
+    """Less those that only resemble one of our formats, and the last resorts where another format has a set."""
+    real = [each for each in label_sets if each.format not in _BUILT_IN or not unread_format(each.files[:20])]
+    firm_formats = {each.format for each in real if not each.last_resort}
+    return [each for each in real if not (each.last_resort and firm_formats - {each.format})]
+
+
+def _why_none(path: Path, listing: Listing, chosen: str | None, only: str | None) -> str:
+    formats = f"The formats that are read: {', '.join(readers())}."
+    if not only and (unread := unread_format([chosen] if chosen else listing.files)):
+        return f"{unread[0]} looks like {unread[1]}. That format is not read. {formats}"
+    masks = [file for file in with_suffix(listing.files, ".png") if MASK_FOLDER.search(folder_name(file))]
+    if masks and not chosen and only in (None, "png_masks"):
+        return (
+            f"No mask's name matches a photo's in {path}. A mask such as {masks[0]} needs its photo's stem, "
+            "with or without `_mask`. If the photos lie elsewhere, set `images`."
+        )
+    return f"No {only + ' ' if only else ''}labels were recognised in {path}. {formats}"
 
 
 def writer(format_name: str) -> Writer:

@@ -1,91 +1,129 @@
-"""Anyone's predictions, as rows of the `predictions` view: COCO results, YOLO text, or a Kaggle submission."""
+"""Anyone's predictions, matched to a dataset's images and classes, as rows of the `predictions` view."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.limits import MAX_JSON_BYTES
-from detection_assets.datasets.listing import scan, stem, with_suffix
+from detection_assets.datasets.image_names import ImageNames
 from detection_assets.datasets.masks import decode_mask
-from detection_assets.datasets.photos import photo_key
-from detection_assets.datasets.text import read_text
 from detection_assets.errors import UserError
-from detection_assets.formats import coco, rle_csv, yolo
-from detection_assets.formats.base import as_id, as_text, numbers
+from detection_assets.formats.base import SOLE_CLASS, as_id, as_text
+from detection_assets.formats.result_files import Results, ScoreColumn, read_results
 from detection_assets.formats.submission import submitted_size
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
 
-ScoreColumn = Literal["first", "last"]
-
 
 def read_predictions(
-    path: Path, dataset: Dataset, *, score_column: ScoreColumn | None = None, skip_unknown: bool = False
+    path: Path,
+    dataset: Dataset,
+    *,
+    score_column: ScoreColumn | None = None,
+    skip_unknown: bool = False,
+    split: str | None = None,
 ) -> pd.DataFrame:
-    """`score_column` is where YOLO rows hold their score. `skip_unknown` drops unknown images and classes."""
-    if not path.exists():
-        raise UserError(f"The predictions {path} do not exist.")
-    if path.is_dir() or path.suffix.lower() == ".txt":
-        rows = _yolo_rows(path, score_column)
-    elif path.suffix.lower() == ".json":
-        rows = _coco_rows(path)
-    elif path.suffix.lower() in (".csv", ".tsv"):
-        rows = _kaggle_rows(path)
-    else:
-        raise UserError(f"{path} is not COCO results (.json), a Kaggle submission (.csv) or a folder of YOLO text.")
+    """`score_column` is where YOLO rows hold their score. `skip_unknown` drops unknown images and classes.
+
+    An id or a name that several splits use means the image in `split`.
+    """
+    names = ImageNames(dataset.images, split)
+    results = read_results(path, score_column, lambda name: bool(names.find(name, by_id=False)))
+    rows = results.rows
     if not np.isfinite(rows.score).all():
         raise UserError(f"{path}: the prediction at {rows.index[~np.isfinite(rows.score)][0]} has no finite score.")
-    images = _resolve(rows.image, _image_names(dataset), "image", path, skip_unknown)
-    classes = _resolve(rows["class"], _class_names(dataset), "class", path, skip_unknown)
-    rows = rows.assign(image_id=images, class_name=classes).dropna(subset=["image_id", "class_name"])
+    matcher = _Matcher(path, dataset, skip_unknown)
+    rows = rows.assign(image_id=matcher.images(rows, names), class_name=matcher.classes(results))
+    rows = rows.dropna(subset=["image_id", "class_name"])
     sizes = dataset.images.set_index("image_id")[["width", "height"]]
-    rows = _with_geometry(rows.join(sizes, on="image_id"), dataset, path)
-    if "attribute_ids" in rows:
-        names = {as_text(key): name for name, key in dataset.attribute_ids.items()}
-        attributes = [[names.get(as_text(key), as_text(key)) for key in keys or ()] for keys in rows.attribute_ids]
+    rows = _with_geometry(rows.join(sizes, on="image_id"), dataset, path, relative=results.is_yolo)
+    if "attributes" in rows:
+        attributes = [listed or () for listed in rows.attributes]
+    elif "attribute_ids" in rows:
+        by_id = {as_text(key): name for name, key in dataset.attribute_ids.items()}
+        attributes = [[by_id.get(as_text(key), as_text(key)) for key in keys or ()] for keys in rows.attribute_ids]
     else:
-        attributes = [()] * len(rows)  # type: ignore[list-item]
+        attributes = [()] * len(rows)
     rows["attributes"] = pd.Series(attributes, index=rows.index, dtype=object)
     return rows[["image_id", "class_name", "score", *XYXY, "attributes", "rle"]].reset_index(drop=True)
 
 
-def _image_names(dataset: Dataset) -> dict[str, str]:
-    ids = dataset.images.image_id.tolist()
-    stems = pd.Series(
-        ids, index=[photo_key(name) for name in dataset.images.path.fillna(dataset.images.image_id).tolist()]
-    )
-    return stems[~stems.index.duplicated(keep=False)].to_dict() | dict(zip(ids, ids, strict=True))
+@dataclass(frozen=True)
+class _Matcher:
+    """Its methods give a value for each row, which is null for what is unknown and skipped."""
+
+    path: Path
+    dataset: Dataset
+    skip_unknown: bool
+
+    def images(self, rows: pd.DataFrame, names: ImageNames) -> Any:
+        has_names = "photo" in rows
+        codes, written = _distinct(rows.photo if has_names else rows.image_id)
+        if has_names and "image_id" in rows and not any(names.find(name, by_id=False) for name in written):
+            return self.images(rows.drop(columns="photo"), names)
+        by_id = names.are_ids(written, expected=not has_names, all_known=not self.skip_unknown)
+        found = [names.find(text, by_id=by_id) for text in written]
+        for text, ids in zip(written, found, strict=True):
+            if len(ids) > 1:
+                raise UserError(f"{self.path}: {text!r} could be {' or '.join(ids[:3])}. Choose one with `--split`.")
+        hint = "If it is a photo without objects, pass `--set missing_labels=background`."
+        return self._known([ids[0] if ids else None for ids in found], written, "image", hint).take(codes)
+
+    def classes(self, results: Results) -> Any:
+        classes = self.dataset.classes
+        by_name = {name.casefold(): name for name in classes} | {name: name for name in classes}
+        if len(classes) == 1:  # a file without classes means the only one
+            by_name.setdefault(SOLE_CLASS, classes[0])
+        by_id = {as_text(key): name for name, key in self.dataset.class_ids.items() if key is not None}
+        has_names = "class_name" in results.rows
+        codes, written = _distinct(results.rows.class_name if has_names else results.rows.class_id)
+        if results.is_yolo:
+            by_id = self._counted_from_0(by_id, written)
+        expected, other = (by_name, by_id) if has_names else (by_id, by_name)
+        fits = [text in expected for text in written]
+        otherwise = not all(fits) and (not any(fits) or (not self.skip_unknown and set(written) <= set(other)))
+        names = other if otherwise else expected
+        found = [names.get(text) or (None if text.isdecimal() else by_name.get(text.casefold())) for text in written]
+        hint = "Class numbers need labels that number their classes, or `--names`."
+        return self._known(found, written, "class", hint).take(codes)
+
+    def _counted_from_0(self, by_id: dict[str, str], written: list[str]) -> dict[str, str]:
+        """YOLO numbers classes by their place, where COCO's ids start at 1 and skip. A converter may keep either."""
+        if not all(map(str.isdecimal, by_id)):
+            return by_id
+        by_place = {str(place): by_id[key] for place, key in enumerate(sorted(by_id, key=int))}
+        unknown_ids, unknown_places = (len(set(written) - set(names)) for names in (by_id, by_place))
+        if unknown_ids == unknown_places and any(by_id.get(text) != by_place.get(text) for text in written):
+            raise UserError(
+                f"The class numbers in {self.path} could be the labels' ids, or count their classes from 0. "
+                "Give the model's classes with `--names`."
+            )
+        return by_place if unknown_places < unknown_ids else by_id
+
+    def _known(self, found: list[str | None], written: list[str], what: str, hint: str) -> Any:
+        if None in found and not self.skip_unknown:
+            examples = self.dataset.classes if what == "class" else self.dataset.images.image_id
+            raise UserError(
+                f"{self.path} names the {what} {written[found.index(None)]!r}, which the labels do not have (they have "
+                f"{', '.join(examples[:3])}, …). {hint} `--skip-unknown` leaves such predictions out."
+            )
+        return pd.array(found, dtype=str)
 
 
-def _class_names(dataset: Dataset) -> dict[str, str]:
-    """Classes by the labels' own ids, then by name. A file without classes means the only one."""
-    by_id = {as_text(key): name for name, key in dataset.class_ids.items() if key is not None}
-    sole = {rle_csv.SOLE_CLASS: dataset.classes[0]} if len(dataset.classes) == 1 else {}
-    return sole | {name: name for name in dataset.classes} | by_id
+def _distinct(values: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each value's position among the distinct ones, and those as text."""
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    return codes, list(map(as_text, distinct.tolist()))
 
 
-def _resolve(written: pd.Series, names: Mapping[str, str], what: str, path: Path, skip_unknown: bool) -> Any:
-    codes, distinct = pd.factorize(written, use_na_sentinel=False)
-    found = [names.get(text) or names.get(photo_key(text)) for text in map(as_text, distinct.tolist())]
-    if None in found and not skip_unknown:
-        hint = " Class numbers need labels that number their classes, or `--names`." if what == "class" else ""
-        raise UserError(
-            f"{path} names the {what} {as_text(distinct[found.index(None)])!r}, which the labels do not have "
-            f"(they have {', '.join(list(names)[-3:])}, …).{hint} `--skip-unknown` leaves such predictions out."
-        )
-    return pd.array(found, dtype=str).take(codes)
-
-
-def _with_geometry(rows: pd.DataFrame, dataset: Dataset, path: Path) -> pd.DataFrame:
+def _with_geometry(rows: pd.DataFrame, dataset: Dataset, path: Path, *, relative: bool) -> pd.DataFrame:
     """Add `rle`, and boxes in pixels: as given, else around the masks."""
     boxes, masks = np.array(rows.reindex(columns=XYXY), dtype=float), [None] * len(rows)
-    if "relative" in rows:
+    if relative:
         if not (rows.width > 0).all():
             raise UserError("YOLO predictions are fractions of sizes that the labels do not give. Pass `--images`.")
         boxes *= rows[["width", "height"] * 2].to_numpy(float)
@@ -98,10 +136,9 @@ def _with_geometry(rows: pd.DataFrame, dataset: Dataset, path: Path) -> pd.DataF
                     if row.mask_kind == "runs"
                     else (row.height, row.width)
                 )
+                written = (row.mask_kind, row.mask, getattr(row, "mask_height", 0), relative)
                 try:
-                    mask = decode_mask(
-                        row_major, row.mask_kind, row.mask, "relative" in rows, row.height, row.width, *size
-                    )
+                    mask = decode_mask(row_major, *written, row.height, row.width, *size)
                 except ValueError as error:
                     raise UserError(f"{path}, prediction at {row.Index}: {error}.") from None
                 masks[position] = mask["counts"]
@@ -114,107 +151,17 @@ def _with_geometry(rows: pd.DataFrame, dataset: Dataset, path: Path) -> pd.DataF
     return rows.assign(**dict(zip(XYXY, boxes.T, strict=True)), rle=pd.array(masks, dtype=str))
 
 
-class _Result(msgspec.Struct, gc=False):
-    image_id: int | float | str
-    category_id: int | float | str
-    score: float
-    bbox: list[float] | None = None
-    segmentation: dict[str, Any] | list[Any] | None = None
-    attribute_ids: list[int | str] | None = None
-
-
-class _Document(msgspec.Struct):
-    annotations: list[_Result]
-
-
-def _coco_rows(path: Path) -> pd.DataFrame:
-    """Decoded straight into typed records, which is three times as fast as into dictionaries."""
-    try:
-        document: Any = msgspec.json.decode(read_text(str(path), MAX_JSON_BYTES), type=list[_Result] | _Document)
-        results = document.annotations if isinstance(document, _Document) else document
-        boxes = pa.array([result.bbox or [np.nan] * 4 for result in results], pa.list_(pa.float64(), 4))
-        xywh = boxes.flatten().to_numpy().reshape(-1, 4)
-        columns: dict[str, Any] = {
-            "image": np.array([result.image_id for result in results], object),
-            "class": np.array([result.category_id for result in results], object),
-            "score": np.array([result.score for result in results], float),
-            **dict(zip(XYXY, np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]).T, strict=True)),
-        }
-        if any(result.segmentation for result in results):
-            masks = [coco.parse_segmentation(result.segmentation or [[]])[:2] for result in results]
-            columns["mask_kind"], columns["mask"] = map(list, zip(*masks, strict=True))
-        if any(result.attribute_ids for result in results):
-            columns["attribute_ids"] = [result.attribute_ids for result in results]
-        return pd.DataFrame(columns)
-    except (msgspec.DecodeError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise UserError(
-            f"{path} is not COCO results, a list of objects with `image_id`, `category_id`, `score`, "
-            f"and a `bbox` of four numbers or a `segmentation`: {error}."
-        ) from None
-
-
-def _yolo_rows(path: Path, score_column: ScoreColumn | None) -> pd.DataFrame:
-    places, rows = [], []
-    for file in with_suffix(scan(path), ".txt") if path.is_dir() else [str(path)]:
-        for line, text in enumerate(read_text(file).splitlines() if yolo.is_label_file(file) else (), 1):
-            if fields := yolo.split_row(text):
-                try:
-                    values = numbers(fields[1:])
-                except ValueError:
-                    values = []
-                if len(values) < 5 or len(values) % 2 == 0:
-                    raise UserError(f"{file}, line {line}: a row needs a class, a box or polygon, and a score.")
-                if max(values) > 2:
-                    raise UserError(f"{file}, line {line}: the row is in pixel units, not in fractions of the image.")
-                places.append(f"{Path(file).name}:{line}")
-                rows.append((stem(file), fields[0], values))
-    first = (score_column or _score_column([values for _, _, values in rows], path)) == "first"
-    table = []
-    for image, class_name, values in rows:
-        score, shape = (values[0], values[1:]) if first else (values[-1], values[:-1])
-        geometry = [*yolo.corners(*shape), None] if len(shape) == 4 else [*[np.nan] * 4, " ".join(map(str, shape))]
-        table.append((image, class_name, score, *geometry, "polygons", True))
-    return pd.DataFrame(table, places, ["image", "class", "score", *XYXY, "mask", "mask_kind", "relative"]).astype(
-        {"score": float}
-    )
-
-
-def _score_column(rows: Sequence[list[float]], path: Path) -> ScoreColumn:
-    """The reading in which boxes stay inside their images, if only one does."""
-    boxes = np.array([values for values in rows if len(values) == 5]).reshape(-1, 5)
-
-    def inside(columns: np.ndarray) -> float:
-        return float((np.abs(columns[:, :2] - 0.5) + columns[:, 2:] / 2 <= 0.52).all(axis=1).mean())
-
-    if not rows:
-        return "last"
-    if len(boxes):
-        first, last = inside(boxes[:, 1:]), inside(boxes[:, :4])
-        if max(first, last) > 0.95 and min(first, last) < 0.7:
-            return "first" if first > last else "last"
-    raise UserError(f"It is unclear whether the rows in {path} give their score first or last. Pass `--score-column`.")
-
-
-def _kaggle_rows(path: Path) -> pd.DataFrame:
-    """Kaggle's rows have no scores, so all are equally sure."""
-    header, lines = rle_csv.table(str(path))
-    columns, rows = rle_csv.columns_of(header), {}
-    for line, cells in lines:
-        row, attribute_ids = rle_csv.parse_row(header, columns, cells)
-        if row["runs"]:
-            score = pd.to_numeric(row.get("score", "1").replace(",", "."), errors="coerce")
-            rows[f"line {line}"] = (row["image"], row["class"], score, "runs", row["runs"], attribute_ids)
-    names = ["image", "class", "score", "mask_kind", "mask", "attribute_ids"]
-    return pd.DataFrame(list(rows.values()), list(rows), names).astype({"score": float})
-
-
 def coco_results(
     detections: pd.DataFrame,
     sizes: Mapping[str, tuple[int, int]],
     class_ids: Mapping[str, int],
     attribute_ids: Mapping[str, int],
+    paths: Mapping[str, str] | None = None,
 ) -> list[dict[str, Any]]:
-    """Detections as COCO results, under the labels' original ids. `sizes` are each image's (width, height)."""
+    """Detections as COCO results, under the labels' original ids. `sizes` are each image's (width, height).
+
+    Given each image's path, a result also has the names that its ids stand for, so that it needs no labels.
+    """
     results = []
     for row in detections.itertuples():
         result = {
@@ -227,5 +174,8 @@ def coco_results(
             result["segmentation"] = rle.as_coco(row.rle, *sizes[row.image_id][::-1])
         if attribute_ids:
             result["attribute_ids"] = [attribute_ids[name] for name in row.attributes]
+        if paths:
+            result |= {"file_name": paths[row.image_id], "category_name": row.class_name}
+            result |= {"attribute_names": list(row.attributes)} if attribute_ids else {}
         results.append(result)
     return results

@@ -1,11 +1,9 @@
 """Kaggle's run-length CSV files: iMaterialist, Airbus, Severstal, Sartorius, Data Science Bowl and TGS."""
 
 import csv
-import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,21 @@ import numpy as np
 
 from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.dataset import Dataset, Dialect
-from detection_assets.datasets.listing import Listing, split_named, stem, with_suffix
-from detection_assets.datasets.text import UnreadableFile, column_key, csv_rows, read_json
+from detection_assets.datasets.listing import Listing
+from detection_assets.datasets.paths import split_named, stem, with_suffix
+from detection_assets.datasets.text import (
+    Columns,
+    CsvTable,
+    UnreadableFile,
+    cells_by_role,
+    column_key,
+    columns_by_role,
+    csv_separator,
+    csv_table,
+    read_json,
+)
 from detection_assets.formats.base import (
+    SOLE_CLASS,
     LabelSet,
     as_id,
     cannot_hold,
@@ -23,11 +33,11 @@ from detection_assets.formats.base import (
     names_by_id,
     numeric_ids,
     pixel_count,
+    whole_number_text,
 )
 from detection_assets.geometry import rle
 
 DESCRIPTIONS = "label_descriptions.json"
-SOLE_CLASS = "object"
 
 # Each column's headings, best first.
 _HEADINGS = {
@@ -43,32 +53,20 @@ _HEADINGS = {
 _NO_OBJECT = {"", "-1", "nan", "na", "n/a", "null", "none"}
 
 
-def columns_of(header: list[str]) -> dict[str, int]:
+def columns_of(header: list[str]) -> Columns:
     """The position of each column that a header has; empty unless it has an image and runs."""
-    keys = [column_key(heading) for heading in header]
-    found = {role: keys.index(name) for role, names in _HEADINGS.items() for name in reversed(names) if name in keys}
-    return found if {"image", "runs"} <= set(found) else {}
+    columns = columns_by_role(header, _HEADINGS)
+    is_predicts_own = {"score", "x1"} <= set(map(column_key, header))  # whose `rle` is COCO's
+    return columns if {"image", "runs"} <= set(columns) and not is_predicts_own else {}
 
 
-def table(path: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The header, which a title may precede, and the rows after it."""
-    rows = csv_rows(path)
-    for _, cells in itertools.islice(rows, 5):
-        if columns_of(cells):
-            return cells, rows
-    raise UnreadableFile(path, "its header has no image and runs columns, such as `ImageId,EncodedPixels`")
+def table(path: str) -> CsvTable:
+    return csv_table(path, columns_of, "image and runs columns, such as `ImageId,EncodedPixels`")
 
 
 def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
-    def is_labels(path: str) -> bool:
-        with open(path, "rb") as file:  # as bytes, so that a badly encoded file is found, then explained
-            head = file.read(2000).replace(b"\0", b"").decode("latin-1")
-        return any(
-            columns_of(re.split(r"[,;\t|]", line.lstrip("\xef\xbb\xbf\xff\xfe"))) for line in head.splitlines()[:10]
-        )
-
     candidates = [chosen] if chosen else [file for file in listing.files if "submission" not in stem(file).lower()]
-    files = filter(is_labels, with_suffix(candidates, ".csv", ".tsv"))
+    files = [file for file in with_suffix(candidates, ".csv", ".tsv") if csv_separator(file, columns_of)]
     descriptions = sorted((file for file in listing.files if os.path.basename(file).lower() == DESCRIPTIONS), key=len)
     return [
         LabelSet(
@@ -92,21 +90,21 @@ def read(files: list[str], into: Annotations) -> None:
     into.attribute_ids.update({name: as_id(key) for key, name in attributes.items()})
     tables = with_suffix(files, ".csv", ".tsv")
     for file in tables:
-        header, rows = table(file)
-        if len(tables) == 1 or any(parse_row(header, columns_of(header), cells)[0]["runs"] for _, cells in rows):
+        header, columns, rows = table(file)
+        if len(tables) == 1 or any(parse_row(header, columns, cells)[0]["runs"] for _, cells in rows):
             _read_file(file, classes, attributes, into)
         else:  # a list of test images, which are unlabelled and not empty
             into.report(file, None, "no_annotations", "noted", "it lists images but no masks, so it is passed over")
 
 
-def parse_row(header: list[str], columns: dict[str, int], cells: list[str]) -> tuple[dict[str, str], list[str] | None]:
+def parse_row(header: list[str], columns: Columns, cells: list[str]) -> tuple[dict[str, str], list[str] | None]:
     """A row's cells by role, with the class set apart from the image and the attribute ids (None: unknown)."""
-    row = {role: cells[position] if position < len(cells) else "" for role, position in columns.items()}
+    row = cells_by_role(columns, cells)
     if row["runs"][:5].lower() in _NO_OBJECT:
         row["runs"] = ""
     if "class" not in row and column_key(header[columns["image"]]) == "imageidclassid":
         row["image"], _, row["class"] = row["image"].rpartition("_")
-    row["class"] = re.sub(r"^(\d+)\.0$", r"\1", row.get("class", SOLE_CLASS))  # pandas writes ids so beside blanks
+    row["class"] = whole_number_text(row.get("class", SOLE_CLASS))
     if "attributes" in row:
         return row, re.findall(r"(?<![.\d])\d+", row["attributes"])
     if re.fullmatch(r"\d+(_\d+)+", row["class"]):  # iMaterialist 2019 gives attributes to only some objects
@@ -116,8 +114,7 @@ def parse_row(header: list[str], columns: dict[str, int], cells: list[str]) -> t
 
 
 def _read_file(file: str, classes: dict[str, str], attributes: dict[str, str], into: Annotations) -> None:
-    header, rows = table(file)
-    columns = columns_of(header)
+    header, columns, rows = table(file)
     split = split_named(into.listing.relative(file))
     handles: dict[str, tuple[int, tuple[int, int]]] = {}
     class_ids = set()
@@ -125,8 +122,6 @@ def _read_file(file: str, classes: dict[str, str], attributes: dict[str, str], i
     runs_come_last = columns["runs"] == len(header) - 1
     fewest_cells = columns["runs"] if runs_come_last else columns["runs"] + 1  # an empty last cell is often left off
     for line, cells in rows:
-        if cells == header:  # files joined end to end
-            continue
         row, attribute_ids = parse_row(header, columns, cells)
         if not row["image"]:
             into.drop(None, file, line, "bad_row", "the row names no image")

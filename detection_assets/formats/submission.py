@@ -105,11 +105,11 @@ def _layout(images: pd.DataFrame, dataset: Dataset, sample: Path | None) -> tupl
         ]
         names = images.path.map(lambda path: Path(path).name) if dataset.dialect.id_has_suffix else images.image_id
         return [header[position] for position in sorted(kept)], names.to_dict()
-    header, lines = rle_csv.table(str(sample))
+    header, columns, lines = rle_csv.table(str(sample))
     rows = {photo_key(path): row for row, path in images.path.items()}
     ids = {}
     for line, cells in lines:
-        name = rle_csv.parse_row(header, rle_csv.columns_of(header), cells)[0]["image"]
+        name = rle_csv.parse_row(header, columns, cells)[0]["image"]
         if photo_key(name) not in rows:
             raise UserError(f"{sample}, line {line}: {name} is not among the readable `unlabelled` images.")
         ids[rows[photo_key(name)]] = name

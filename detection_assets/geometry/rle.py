@@ -114,6 +114,10 @@ def from_polygons(rings: Sequence[np.ndarray], height: int, width: int) -> str:
     return _text(coco_mask.merge(pieces))
 
 
+def union(masks: Sequence[str], height: int, width: int) -> str:
+    return _text(coco_mask.merge([as_coco(mask, height, width) for mask in masks]))
+
+
 def measure(masks: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
     """The (n, 4) xyxy boxes and (n,) pixel counts of masks in COCO's form."""
     boxes = np.array(coco_mask.toBbox(masks), dtype=float).reshape(-1, 4)

@@ -8,8 +8,9 @@ from typing import Self
 
 import pandas as pd
 
+from detection_assets.datasets import archives
 from detection_assets.datasets.annotations import AnnotationFacts
-from detection_assets.datasets.audit import Census, not_shrunk
+from detection_assets.datasets.audit import Census, Finding, audit, not_shrunk
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.duplicates import signature
 from detection_assets.datasets.photos import list_images
@@ -20,7 +21,7 @@ from detection_assets.formats.registry import DEMO
 from detection_assets.formats.submission import with_competition
 from detection_assets.project import DatasetSettings, Project, load_project
 from detection_assets.reports.profile_report import Source
-from detection_assets.settings.datasets import DecodingSettings, SplitSettings
+from detection_assets.settings.datasets import DecodingSettings, LabelSettings, SplitSettings
 from detection_assets.stages.ingest import (
     DecodeMasks,
     FetchSource,
@@ -30,6 +31,7 @@ from detection_assets.stages.ingest import (
     Photos,
     ReadLabels,
     Scan,
+    Unpack,
 )
 from detection_assets.stages.reports import PAGE_FILE, Described, WriteProfile
 from detection_assets.stages.splitting import (
@@ -85,9 +87,12 @@ class DatasetPipeline:
 
     def scan(self) -> Scan:
         """The dataset's files as they are now, with their content hashes."""
-        found = find_files(self.settings.path or self._fetched_source(), self.settings)
+        path = self._unpacked("_archive", self.settings.path) or self._fetched_source()
+        images = self._unpacked("_image_archive", self.settings.images)
+        found = find_files(path, self.settings.model_copy(update={"images": images}))
         if not found.photos:
-            raise UserError(f"No images were found in {found.image_root}. If they lie elsewhere, set `images`.")
+            hint = "; ".join(found.unread.values()) or "If they lie elsewhere, set `images`"
+            raise UserError(f"No images were found in {found.image_root}. {hint}.")
         roles = dict.fromkeys(found.photos, "photo") | dict.fromkeys(found.label_files, "labels")
         self.store.claim()
         hashes = content_hashes(self.cache.memos / "hashes", roles)
@@ -110,7 +115,7 @@ class DatasetPipeline:
         return self.files()
 
     def annotations(self) -> Artifact[AnnotationFacts]:
-        return self.cache.build("annotations", ReadLabels(self.listed_files(), self.settings.missing_labels))
+        return self.cache.build("annotations", ReadLabels(self.listed_files(), self.settings.part(LabelSettings)))
 
     def masks(self) -> Artifact[MaskFacts]:
         return self.cache.build("masks", DecodeMasks(self.annotations(), self.settings.part(DecodingSettings)))
@@ -123,7 +128,7 @@ class DatasetPipeline:
         """New images are dealt and remembered first. The stage then only writes down what the state says."""
         masks = self.masks()
         decoded = Decoded(masks, self.copies(masks))
-        pins = HashedFile.of(self.settings.splits) if self.settings.splits else None
+        pins = self._pins()
         with self.state.locked("memory"):
             if not self.state.read(ClassIds.FILE, ClassIds) or not has_memory(self.state):
                 self._take_over_earlier_state(masks)
@@ -138,6 +143,16 @@ class DatasetPipeline:
 
     def audit(self, *, accept_shrink: bool = False) -> Artifact[AuditFacts]:
         return self._audit(self.splits(), accept_shrink=accept_shrink)
+
+    def first_audit(self) -> tuple[list[Finding], pd.DataFrame]:
+        """The findings and the problems that a first run would give. Nothing is remembered."""
+        masks = self.masks()
+        no_memory = Remembered(self.settings.part(SplitSettings), None, None, None, [], [])
+        dataset, problems = AssignSplits(Decoded(masks, self.copies(masks)), no_memory, self._pins()).outcome()
+        census = Census.of(dataset)
+        shrinkage = not_shrunk(census, census)
+        rows = problems.to_pandas()
+        return audit(dataset, rows, masks.facts, self.settings.max_dropped, shrinkage, framings={}), rows
 
     def audited(self) -> SplitDataset:
         """The split dataset, if it passes. Dagster enforces a blocking check only within one run."""
@@ -192,6 +207,9 @@ class DatasetPipeline:
     def _split_memory(self) -> SplitMemory:
         return SplitMemory(self.state, self.settings.part(SplitSettings))
 
+    def _pins(self) -> HashedFile | None:
+        return HashedFile.of(self.settings.splits) if self.settings.splits else None
+
     def _split_stage(self, decoded: Decoded, pins: HashedFile | None) -> AssignSplits:
         labels = decoded.masks.facts
         ids = ClassIds.updated(self.state, labels.class_ids, labels.attribute_ids, self.settings.rename_classes)
@@ -244,6 +262,14 @@ class DatasetPipeline:
         if not artifact.facts.blocking:
             self.state.write(ACCEPTED_FILE, census)
         return artifact
+
+    def _unpacked(self, name: str, place: Path | None) -> Path | None:
+        """An archive's contents, which the cache keeps under `name`. Any other place is itself."""
+        if not (place and archives.is_archive(place)):
+            return place
+        self.store.claim()
+        [content_hash] = content_hashes(self.cache.memos / f"{name}_hash", [str(place)])
+        return archives.contents(self.cache.build(name, Unpack(HashedFile(str(place), content_hash))).folder / "data")
 
     def _fetched_source(self) -> Path:
         """A public set or the demo, downloaded or generated on first use."""

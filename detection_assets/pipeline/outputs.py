@@ -87,8 +87,8 @@ def _sample_submission(dataset: DatasetPipeline, images: pd.DataFrame) -> Hashed
     folders = [unlabelled, unlabelled.parent, Path(dataset.listed_files().facts.root)]
     stems = set(map(photo_key, images.path))
     for path in (path for folder in folders for path in sorted(folder.glob("*sample_submission*.csv"))):
-        header, rows = rle_csv.table(str(path))
-        names = (rle_csv.parse_row(header, rle_csv.columns_of(header), cells)[0]["image"] for _, cells in rows)
+        header, columns, rows = rle_csv.table(str(path))
+        names = (rle_csv.parse_row(header, columns, cells)[0]["image"] for _, cells in rows)
         if not stems.isdisjoint(map(photo_key, names)):
             return HashedFile.of(path)
     return None

@@ -23,6 +23,9 @@ def prune(dataset: DatasetPipeline) -> int:
                 framings.add(cache.current(f"{name}/targets", TargetFacts).facts.framing)
     live_hashes = set(data.splits.table("images", ["content_hash"]).content_hash.tolist())
     removed = cache.prune() + prune_shards(cache.memos / SHARDS, framings, live_hashes)
+    for folder in cache.memos.glob("shards*"):
+        if folder.name != SHARDS:  # an earlier decoder's
+            discard(folder)
 
     # Killed runs leave drafts. Another dataset's run may be writing the catalog, so only old ones go.
     root = dataset.store.root

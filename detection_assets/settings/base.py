@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -14,6 +15,7 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from ruamel.yaml import YAML, YAMLError
 
 from detection_assets.errors import UserError
 
@@ -49,6 +51,22 @@ class Settings(BaseModel):
     def part(self, group: type[Group]) -> Group:
         """Just the fields of one of its base classes, for the stage that reads those."""
         return group(**{name: getattr(self, name) for name in group.model_fields})
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """The command line's `KEY=VALUE` texts, whose values are written as in the project file."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f"`--set` takes KEY=VALUE, and not {assignment!r}.")
+        try:
+            values[key.strip()] = (
+                text if text.startswith("#") else YAML(typ="safe").load(text)
+            )  # a colour is no comment
+        except YAMLError as error:
+            raise UserError(f"The value in `--set {assignment}` is not valid YAML: {error}") from None
+    return values
 
 
 def parse(kind: type[Parsed], values: Any, origin: str, folder: Path | None = None) -> Parsed:

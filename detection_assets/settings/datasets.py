@@ -1,23 +1,52 @@
 """A dataset's settings, grouped by the stage that reads them."""
 
 import re
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from detection_assets.settings.base import Location, Settings
 
 MissingLabels = Literal["set_aside", "background"]
 Competition = Literal["imaterialist2019", "imaterialist2020", "none"]
 PublicSource = Literal["voc2007", "voc2012", "voc2007+2012"]
+MaskValues = Literal["instances", "classes", "binary"]
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+Oddity = Literal["tiny_objects", "whole_images", "stacked_objects", "class_per_object", "empty_file"]
+
+
+def dataset_place(path: Path) -> Path:
+    """Links are followed, but not from a file into a blob store, where it has neither its name nor its photos."""
+    target = path.resolve()
+    return path.parent.resolve() / path.name if target.is_file() and target.name != path.name else target
+
+
+def _anchor(path: Path, info: ValidationInfo) -> Path:
+    return dataset_place(Path(info.context or ".") / path.expanduser())
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
 
 
 class ListingSettings(Settings):
     """Where the files are, and which of them are labels."""
 
-    path: Location | None = None
+    path: Annotated[Path, AfterValidator(_anchor)] | None = None
     source: PublicSource | None = None
     format: str | None = None
     images: Location | None = None
     unlabelled: Location | None = None
+
+
+class LabelSettings(Settings):
+    """What a reader cannot always tell from the files."""
+
+    missing_labels: MissingLabels | None = None
+    mask_values: MaskValues | None = None
+    mask_background: Annotated[list[str] | None, BeforeValidator(_listed)] = None
+    class_attribute: str | None = None
 
 
 class DecodingSettings(Settings):
@@ -26,12 +55,14 @@ class DecodingSettings(Settings):
     rle_order: Literal["column", "row"] | None = None
     size_mismatch: Literal["set_aside", "rescale", "ignore"] = "set_aside"
     rename_classes: dict[str, str] = {}
+    box_format: BoxFormat | None = None
+    crowds: Literal["objects", "ignore"] | None = None
+    plausible: Annotated[list[Oddity], BeforeValidator(_listed)] = []
 
 
-class ReadingSettings(DecodingSettings, ListingSettings):
+class ReadingSettings(DecodingSettings, LabelSettings, ListingSettings):
     """All that it takes to read a dataset."""
 
-    missing_labels: MissingLabels | None = None
     competition: Competition | None = None
 
 
@@ -41,3 +72,4 @@ class SplitSettings(Settings):
     group_by: re.Pattern[str] | None = None
     split_seed: int = 0
     duplicates: Literal["re_encoded", "identical"] = "re_encoded"
+    resplit: bool = False

@@ -1,17 +1,19 @@
 """From a dataset's files to clean masks and boxes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import pandas as pd
 
+from detection_assets.datasets import archives
 from detection_assets.datasets.annotations import AnnotationFacts
 from detection_assets.datasets.images import ImageHeader, inspect_image
 from detection_assets.datasets.masks import DecodedFacts, decode_labels
 from detection_assets.formats import demo, public
 from detection_assets.formats.loading import DatasetFiles, read_labels
 from detection_assets.formats.registry import readers
-from detection_assets.settings.datasets import DecodingSettings, MissingLabels, PublicSource
+from detection_assets.settings.datasets import DecodingSettings, LabelSettings, PublicSource
 from detection_assets.store import tables
 from detection_assets.store.files import HashedFile, unchanged
 from detection_assets.store.fingerprints import fingerprint
@@ -33,6 +35,17 @@ class FetchSource(Stage[Facts]):
         return Facts()
 
 
+@dataclass(frozen=True)
+class Unpack(Stage[Facts]):
+    """An archive's contents, in `data`."""
+
+    archive: HashedFile
+
+    def run(self, work: Workspace) -> Facts:
+        archives.unpack(Path(self.archive.path), work.folder / "data")
+        return Facts()
+
+
 class FileFacts(Facts):
     format: str
     reader_revision: int = 1
@@ -40,6 +53,7 @@ class FileFacts(Facts):
     image_root: str
     photos: int
     label_files: int
+    unread: dict[str, str] = {}  # as `unread_media` gives them
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,7 @@ class Scan:
             image_root=found.image_root,
             photos=len(found.photos),
             label_files=len(found.label_files),
+            unread=found.unread,
         )
         return cls(files, facts)
 
@@ -73,18 +88,22 @@ class ListFiles(Stage[FileFacts]):
 
 @dataclass(frozen=True)
 class ReadLabels(Stage[AnnotationFacts]):
+    revision = 2
+
     files: Artifact[FileFacts]
-    missing_labels: MissingLabels | None = None
+    settings: LabelSettings
 
     def run(self, work: Workspace) -> AnnotationFacts:
         listed = self.files.table("files")
         labels = listed[listed.role == "labels"]
         photos = listed[listed.role == "photo"]
         facts = self.files.facts
-        files = DatasetFiles(facts.format, facts.root, facts.image_root, labels.path.tolist(), photos.path.tolist())
+        files = DatasetFiles(
+            facts.format, facts.root, facts.image_root, labels.path.tolist(), photos.path.tolist(), facts.unread
+        )
         tables.write_table(work.folder / "photos.parquet", photos, tables.FILES)
         with unchanged(list(map(HashedFile, files.label_files, labels.content_hash.tolist()))):
-            return read_labels(files, self.missing_labels, work.folder)
+            return read_labels(files, self.settings, work.folder)
 
 
 class MaskFacts(DecodedFacts):
@@ -94,6 +113,8 @@ class MaskFacts(DecodedFacts):
 
 @dataclass(frozen=True)
 class DecodeMasks(Stage[MaskFacts]):
+    revision = 2
+
     annotations: Artifact[AnnotationFacts]
     settings: DecodingSettings
 
@@ -101,7 +122,7 @@ class DecodeMasks(Stage[MaskFacts]):
         photos = self.annotations.table("photos")
         photos = photos[photos.path.isin(self.annotations.table("images", ["path"]).path)]
         hashes = dict(zip(photos.path.tolist(), photos.content_hash.tolist(), strict=True))
-        memo = Memo(work.memos / "headers", ImageHeader)
+        memo = Memo(work.memos / "headers-2", ImageHeader)
         by_hash = memo.map(inspect_image, {content: HashedFile(path, content) for path, content in hashes.items()})
         headers = {path: by_hash[content] for path, content in hashes.items()}
         facts = decode_labels(

@@ -13,13 +13,13 @@ from detection_assets.datasets.dataset import Dataset, LabelIds
 from detection_assets.datasets.duplicates import same_in_detail, signature, similar_pairs
 from detection_assets.datasets.masks import read_decoded
 from detection_assets.datasets.profile import suggested_image_size
+from detection_assets.datasets.split_file import read_split_file
 from detection_assets.datasets.splits import (
     Assignment,
     Dealt,
     Likenesses,
     assign_splits,
     connected_components,
-    read_split_file,
 )
 from detection_assets.geometry.framing import Framing
 from detection_assets.settings.datasets import SplitSettings
@@ -32,7 +32,7 @@ from detection_assets.store.stage import Artifact, Facts, Stage, Workspace
 
 
 def signature_memo(memos: Path) -> Memo[bytes]:
-    return Memo(memos / "signatures", bytes)
+    return Memo(memos / "signatures-2", bytes)
 
 
 class CopyFacts(Facts):
@@ -43,6 +43,8 @@ class CopyFacts(Facts):
 @dataclass(frozen=True)
 class FindCopies(Stage[CopyFacts]):
     """The pairs of photos that are the same picture, or nearly so."""
+
+    revision = 2
 
     photos: Photos
     same_bytes_only: bool = False
@@ -89,23 +91,21 @@ class Remembered:
 
 @dataclass(frozen=True)
 class AssignSplits(Stage[SplitFacts]):
+    revision = 2
+
     decoded: Decoded
     remembered: Remembered
     pins: HashedFile | None = None  # the `splits:` file
 
     def deal(self) -> Dealt:
         remembered = map(Assignment._make, _rows(self.remembered.assignments))
-        pins = read_split_file(Path(self.pins.path)) if self.pins else []
+        pins = read_split_file(self.pins.path, self._dataset.images, self._unusable()) if self.pins else []
         return assign_splits(self._dataset, self._likenesses, remembered, pins, self.remembered.settings)
 
-    def run(self, work: Workspace) -> SplitFacts:
+    def outcome(self) -> tuple[Dataset, pa.Table]:
+        """The split dataset, and all its problems."""
         images, aliases, new_problems, _, _ = self.deal()
         earlier_problems = pq.ParquetFile(self.decoded.masks.folder / "problems.parquet").read()
-        problems = pa.concat_tables([earlier_problems, tables.from_rows(new_problems, tables.PROBLEMS)])
-        tables.write_table(work.folder / "problems.parquet", problems)
-        tables.write_table(work.folder / "images.parquet", images, tables.IMAGES)
-        tables.write_table(work.folder / "groups.parquet", images[["image_id", "group"]])
-        tables.write_table(work.folder / "aliases.parquet", aliases, tables.ALIASES)
         dataset = replace(
             self._dataset,
             images=images,
@@ -113,6 +113,15 @@ class AssignSplits(Stage[SplitFacts]):
             class_ids=_in_order(self._dataset.class_ids, self.remembered.class_order),
             attribute_ids=_in_order(self._dataset.attribute_ids, self.remembered.attribute_order),
         )
+        return dataset, pa.concat_tables([earlier_problems, tables.from_rows(new_problems, tables.PROBLEMS)])
+
+    def run(self, work: Workspace) -> SplitFacts:
+        dataset, problems = self.outcome()
+        images = dataset.images
+        tables.write_table(work.folder / "problems.parquet", problems)
+        tables.write_table(work.folder / "images.parquet", images, tables.IMAGES)
+        tables.write_table(work.folder / "groups.parquet", images[["image_id", "group"]])
+        tables.write_table(work.folder / "aliases.parquet", dataset.aliases, tables.ALIASES)
         counts = images.split.value_counts()
         return SplitFacts(
             train=counts.get("train", 0),
@@ -124,6 +133,12 @@ class AssignSplits(Stage[SplitFacts]):
             attribute_ids=dataset.attribute_ids,
             digests=digests(dataset),
         )
+
+    def _unusable(self) -> list[str]:
+        """The names of the images that are set aside already."""
+        problems = self.decoded.masks.table("problems", ["file"])
+        lost = self.decoded.masks.table("lost_images")
+        return [*problems.file.unique(), *lost.image_id.dropna(), *lost.path.dropna()]
 
     @cached_property
     def _dataset(self) -> Dataset:
@@ -155,6 +170,8 @@ class AuditFacts(Facts):
 
 @dataclass(frozen=True)
 class Audit(Stage[AuditFacts]):
+    revision = 2
+
     data: SplitDataset
     max_dropped: float
     shrinkage: Finding
@@ -165,8 +182,8 @@ class Audit(Stage[AuditFacts]):
         suggested = suggested_image_size(dataset.split("train"))
         framings = {name: Framing(size.image_size or suggested, size.tile) for name, size in self.input_sizes.items()}
         problems = self.data.splits.table("problems")
-        losses = self.data.masks.facts.losses
-        return AuditFacts(findings=audit(dataset, problems, losses, self.max_dropped, self.shrinkage, framings))
+        decoded = self.data.masks.facts
+        return AuditFacts(findings=audit(dataset, problems, decoded, self.max_dropped, self.shrinkage, framings))
 
 
 def _rows(file: HashedFile | None) -> list[Any]:

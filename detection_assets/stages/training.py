@@ -79,6 +79,8 @@ class TargetFacts(Facts):
 
 @dataclass(frozen=True)
 class BuildTargets(Stage[TargetFacts]):
+    revision = 2
+
     train: Subset
     recipe: Recipe  # of `for_targets` settings
 

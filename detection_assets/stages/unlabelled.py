@@ -131,7 +131,7 @@ class Suggest(Stage[SuggestionFacts]):
         files = dict(zip(images.content_hash, image_files(images), strict=True))
         ours = {
             name: held
-            for name, held in Memo(memos / "unlabelled_signatures", bytes).map(signature, files).items()
+            for name, held in Memo(memos / "unlabelled_signatures-2", bytes).map(signature, files).items()
             if held
         }
         theirs = {name: held for name, held in signature_memo(memos).map(signature, labelled).items() if held}

@@ -23,6 +23,7 @@ class SplitMemory:
     def _path(self) -> Path:
         # Spelt out, so that a new setting cannot lose an existing memory by changing its name.
         name = self.settings.model_dump(mode="json", include={"group_by", "split_seed", "duplicates"})
+        name |= {"resplit": True} if self.settings.resplit else {}
         return self.state.folder / f"splits-{fingerprint(name)}.parquet"
 
     @property

@@ -28,7 +28,8 @@ FILES = pa.schema({"path": _TEXT, "role": _TEXT, "content_hash": _TEXT})
 LABELLED_IMAGES = pa.schema({"image_id": _TEXT, "path": _TEXT, **_SIZE, "split": _TEXT, **_ORIGIN, "lost": _WHOLE})
 LABELS = pa.schema(
     {"image": _WHOLE, "class_name": _TEXT, **_ORIGIN, **_BOX, "relative": _FLAG}
-    | {"mask_kind": _TEXT, "mask": _TEXT, **_TRAITS, "stated_area": _REAL}
+    | {"mask_kind": _TEXT, "mask": _TEXT, "mask_height": _WHOLE, **_TRAITS, "stated_area": _REAL}
+    | {"is_brush": _FLAG, "is_ignored": _FLAG}
 )
 IMAGES = pa.schema({"image_id": _TEXT, "path": _TEXT, **_SIZE, "split": _TEXT, "content_hash": _TEXT})
 INSTANCES = pa.schema(

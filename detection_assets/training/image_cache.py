@@ -21,7 +21,7 @@ from detection_assets.store.tables import read_table, write_table
 
 logger = logging.getLogger(__name__)
 
-SHARDS = "shards"  # the folder among a dataset's memos
+SHARDS = "shards-2"  # the folder among a dataset's memos, numbered by the decoder's revision
 WINDOW = ["left", "top", "right", "bottom"]
 VIEW = ["content_hash", *WINDOW]
 

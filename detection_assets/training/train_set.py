@@ -16,6 +16,7 @@ from detection_assets.models.base import LEAST_VISIBLE, MASK_SIDE, Objects, Targ
 from detection_assets.models.kinds import detector_class
 from detection_assets.settings.card import PAD_VALUE, ModelCard
 from detection_assets.store.tables import read_table, write_table
+from detection_assets.training.crowds import paint_over, read_crowds, write_crowds
 from detection_assets.training.image_cache import VIEW, WINDOW, CachedImages, cache_images
 
 _VIEWS_A_PIECE = 32
@@ -53,6 +54,7 @@ class TrainSet:
         self.mean_size = self.sizes.mean(axis=0, dtype=float)
         self.shape = card.input_shape(views["rows"].max(), views["columns"].max())
         self.most_objects = max(1, int(views.objects.max()))
+        self._crowds = read_crowds(folder)
         self._starts = np.concatenate([[0], views.objects.cumsum()])
         self._arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("boxes", *Objects._fields)}
 
@@ -71,6 +73,8 @@ class TrainSet:
         for canvas, position in zip(images, positions, strict=False):
             image = self.pixels[position]
             canvas[: image.shape[0], : image.shape[1]] = image
+            if position in self._crowds:
+                paint_over(canvas[: image.shape[0], : image.shape[1]], self._crowds[position])
         arrays |= {"images": images, "sizes": self.sizes[positions], "valid": valid}
         return Batch(**{name: torch.from_numpy(array) for name, array in arrays.items()})
 
@@ -100,6 +104,7 @@ def write_train_set(card: ModelCard, train: Dataset, shards: Path, folder: Path)
     views, objects = _views_and_objects(train, index)
     write_table(folder / "views.parquet", views[[*VIEW, "objects"]])
     _write_objects(card, objects, folder)
+    write_crowds(views, train.instances, folder)
     train_set = TrainSet(card, folder, train.images, shards)
     return Written(train_set, len(objects), _write_cells(train_set, folder), images_decoded)
 

@@ -1,10 +1,14 @@
 import json
+import shutil
 import subprocess
 
 import pandas as pd
 import pytest
 from PIL import Image
 
+from detection_assets.evaluation.scoring import look_up
+from detection_assets.project import load_project
+from detection_assets_tests.exports import NUT, coco_set, painted, photo, save, xywh
 from detection_assets_tests.support import SCRIPTS, command, current, picture, read, voc_image, write, write_project
 
 
@@ -144,3 +148,46 @@ def test_convert_by_name_waits_for_a_run_to_end(tmp_path, labels):
         assert not data.cache.was_built("files")
     converting.communicate()
     assert len(read(tmp_path / "out")[0].images) == 1
+
+
+def test_add_never_says_to_train_what_the_audit_will_refuse(tmp_path):
+    coco_set(tmp_path / "data", [{"bbox": xywh(NUT)}])
+    command("init")
+    assert "Train it" in command("add", "data", "--name", "whole").stdout
+    (tmp_path / "data/images/p0.png").unlink()
+    printed = command("add", "data", "--name", "part").stdout
+    assert "its audit will refuse it:\n  labels_dropped: 1 of 12 images" in printed
+    assert "Train it" not in printed
+
+
+def test_add_refuses_implausible_labels_until_a_setting_decides(tmp_path):
+    coco_set(tmp_path / "data", [{"bbox": [0.5, 0.5, 0.25, 0.25]}])
+    command("init")
+    assert "`box_format: cxcywh`" in failure("add", "data")
+    assert "Train it" in command("add", "data", "--set", "box_format=cxcywh").stdout
+    assert "  data:\n    path: data\n    box_format: cxcywh\n" in (tmp_path / "detection.yaml").read_text()
+
+
+def test_add_writes_down_what_it_took_masks_to_mean(tmp_path):
+    photo(tmp_path / "data/images")
+    save(painted({NUT: 0}, ground=255), tmp_path / "data/masks/a.png")
+    command("init")
+    command("add", shutil.make_archive("Nuts", "zip", "data"))
+    settings = load_project().datasets["nuts"]
+    assert (settings.path.name, settings.mask_values, settings.mask_background) == ("Nuts.zip", "binary", ["255"])
+
+
+def test_whatever_predict_writes_is_scored_as_the_pipeline_scores_it_and_is_read_as_labels(trained, tmp_path):
+    assert command("convert", "d", tmp_path / "labels", "--to", "coco", project=trained).returncode == 0
+    outputs = ["--json", "--csv", "found.csv", "--coco", "results.json", "--model", "grid", "--min-score", 0]
+    write(tmp_path / "rows.json", command("predict", "d", "labels/images/test", *outputs, project=trained).stdout)
+    metrics = current(trained, "grid/metrics").table("metrics")
+    for file in ("found.csv", "results.json", "rows.json"):
+        scored = pd.DataFrame(json.loads(command("score", "labels", file, "--split", "test", "--json").stdout))
+        for metric in ("coco_box_ap", "coco_mask_ap"):
+            expected = look_up(metrics[metrics.split == "test"], metric)
+            assert look_up(scored, metric) == pytest.approx(expected, abs=0.005)
+    rows = pd.read_json(tmp_path / "rows.json")
+    for file in ("found.csv", "results.json", "rows.json"):
+        dataset, _ = read(tmp_path / file, images=tmp_path / "labels/images/test", plausible="stacked_objects")
+        assert dataset.instances.class_name.value_counts().equals(rows.class_name.value_counts())

@@ -2,10 +2,12 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
 from detection_assets.datasets.images import UnreadableImage, inspect_image, load_image
+from detection_assets.datasets.photos import list_images
 from detection_assets.errors import UserError
 from detection_assets_tests.support import boxes, picture, read, voc_image, write, write_project
 
@@ -18,7 +20,7 @@ def test_exif_orientation_is_applied_once(tmp_path, suffix, longest):
     Image.fromarray(stored).save(path, exif=exif)
     upright, size = load_image(path, longest)
     assert size == (20, 40)
-    assert inspect_image(str(path)) == (20, 40, "")
+    assert inspect_image(str(path)) == (20, 40, "", 6)
     assert upright.shape == ((20, 10, 3) if longest else (40, 20, 3))
     assert upright[1, -2].min() > 200 > upright[1, 1].max()
 
@@ -29,6 +31,31 @@ def test_exif_orientation_is_applied_once(tmp_path, suffix, longest):
 def test_deep_pixels_stay_distinct(tmp_path, values, expected):
     Image.fromarray(np.array([values], np.uint16)).save(tmp_path / "a.png")
     assert load_image(tmp_path / "a.png")[0][0, :, 1].tolist() == expected
+
+
+@pytest.mark.parametrize("scale", [1, 16])
+def test_deep_colour_is_stretched_like_grey(tmp_path, scale):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    row = b"\0" + (np.array([0, 16, 2048, 4095, 4095, 0]) * scale).astype(">u2").tobytes()
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 1, 16, 2, 0, 0, 0))
+    write(tmp_path / "a.png", b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(row)) + chunk(b"IEND", b""))
+    assert load_image(tmp_path / "a.png")[0].tolist() == [[[0, 1, 128], [255, 255, 0]]]
+
+
+@pytest.mark.parametrize("suffix", ["avif", "HEIC"])
+def test_a_phones_photo_is_read_upright(tmp_path, suffix):
+    pillow_heif.register_heif_opener()
+    stored = Image.new("RGB", (128, 64))
+    stored.paste((204, 51, 0), (0, 0, 32, 32))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    stored.save(tmp_path / f"a.{suffix}", exif=exif.tobytes())
+    [path] = list_images([tmp_path]).path
+    upright, size = load_image(path)
+    assert size == inspect_image(path)[:2] == (64, 128)
+    assert upright[8, -8].tolist() == pytest.approx([204, 51, 0], abs=6)
 
 
 @pytest.mark.parametrize(

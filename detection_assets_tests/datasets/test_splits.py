@@ -162,3 +162,58 @@ def test_a_copy_of_a_trained_picture_counts_as_seen(tmp_path):
     run_data(data := write_project(tmp_path, path="data"))
     dataset = data.dataset()
     assert dataset.unseen(dataset.images.content_hash[:1]).images.image_id.tolist() == ["i001", "i002"]
+
+
+def test_roboflows_copies_of_one_source_never_span_splits(tmp_path):
+    for copy in range(3):  # they are cropped or recoloured, so only their names tell
+        grow(tmp_path, range(20), "p{}_jpg.rf." + str(copy) * 32)
+    splits = splits_of(tmp_path)
+    assert splits.groupby(splits.index.str.partition(".rf.").get_level_values(0)).nunique().tolist() == [1] * 20
+    assert splits.value_counts().to_dict() == {"train": 42, "val": 9, "test": 9}
+
+
+def test_a_copy_in_train_of_a_source_in_test_is_set_aside(tmp_path):
+    names = [f"{source}_jpg.rf.{str(copy) * 32}" for source, copy in (("a", 0), ("a", 1), ("b", 0), ("c", 0))]
+    for name in names:
+        voc_image(tmp_path / "data", name)
+    give(tmp_path, test=names[:1], train=names[1:3], val=names[3:])
+    assert splits_of(tmp_path).tolist() == ["test", "set aside", "train", "val"]
+
+
+def test_one_setting_deals_afresh_the_photos_that_train_and_val_share(tmp_path):
+    for split in ("train", "val"):
+        for number in range(20):
+            voc_image(tmp_path / "data" / split, f"i{number}", size=(64, 48))
+    [finding] = run_data(write_project(tmp_path, path="data"))["audit"].facts.blocking
+    assert "20 photos are in two splits, and `resplit: true`" in finding.summary
+    counts = splits_of(tmp_path, resplit=True).value_counts().to_dict()
+    assert counts == {"train": 14, "val": 3, "test": 3, "set aside": 20}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image_id,split\ni000.png,test\nJPEGImages\\i001.PNG,Validation\n",
+        "sep=;\r\nFile name;Split\r\ni000.png;test\r\ni001.png;val\r\n",
+        "\ufeffOur splits,\n,\nimage_id,split\ni000,test\ni001,val\n",
+    ],
+)
+def test_a_split_file_as_people_write_it(tmp_path, text):
+    grow(tmp_path, range(4))
+    give(tmp_path, train=["i000", "i001", "i002"], val=["i003"])
+    write(tmp_path / "splits.csv", text)
+    assert splits_of(tmp_path, splits="splits.csv").tolist() == ["test", "val", "train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("image_id,split\ni000,test\ni0001,val\n", "line 3: 'i0001' is neither the id nor the file name of an image"),
+        ("image_id,split,content_hash\nother,test,abc\n", "No row of the `splits:` file matches an image"),
+    ],
+)
+def test_a_split_file_row_that_matches_nothing_is_an_error(tmp_path, text, message):
+    grow(tmp_path, range(4))
+    write(tmp_path / "splits.csv", text)
+    with pytest.raises(UserError, match=message):
+        splits_of(tmp_path, splits="splits.csv")

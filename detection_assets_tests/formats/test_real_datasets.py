@@ -16,6 +16,7 @@ from detection_assets_tests.support import encoded, read, run_data, write_projec
         ("nuclei", 538, 16_667, 0, {}),
         ("nuclei_test/stage1_solution.csv", 65, 4152, 0, {}),
         ("nuclei_test/stage1_test", 65, 4152, 0, {}),
+        ("balloon", 74, 305, 0, {"train": 61, "val": 13}),
         ("airbus_sample", 3, 5, 7, {}),
         ("fashion_samples/fashionpedia", 2, 12, 0, {}),
         ("voc_mapping_csv/8examples.csv", 8, 16, 0, {}),
@@ -37,6 +38,17 @@ def test_every_nuclei_mask_decodes_to_its_png(real_data):
     for image_id, rows in dataset.instances.groupby("image_id"):
         files = (real_data / "nuclei_test/stage1_test" / image_id / "masks").iterdir()
         assert sorted(rows.rle) == sorted(encoded(np.asarray(Image.open(file).convert("L")) > 0) for file in files)
+
+
+def test_raccoons_csv_is_within_a_pixel_of_its_xml(real_data):
+    def in_order(name, **settings):
+        return read(real_data / name, **settings)[0].objects_with_images().sort_values(["path", *XYXY])
+
+    rows = in_order("raccoon_csv", images=real_data / "raccoon")
+    xml = in_order("raccoon")
+    assert len(rows) == 217
+    assert rows.path.tolist() == xml.path.tolist()
+    assert np.abs(rows[XYXY].to_numpy() - xml[XYXY].to_numpy()).max() == 1
 
 
 def test_several_label_sets_are_listed(real_data):
@@ -68,6 +80,11 @@ def test_three_formats_agree(real_data, other):
     [
         ("bccd", "voc", ["is_difficult"], None),
         ("bccd", "yolo", [], None),
+        ("bccd", "cvat", ["is_difficult"], None),
+        ("bccd", "label_studio", [], None),
+        ("balloon", "label_studio", ["rle"], None),
+        ("fashion_samples/fashionpedia", "cvat", ["rle", "attributes", "is_crowd"], None),
+        ("fashion_samples/fashionpedia", "label_studio", ["rle", "attributes"], None),
         ("bccd", "coco", [], None),
         ("fashion_samples/fashionpedia", "coco", ["rle", "attributes", "is_crowd"], None),
         ("fashion_samples/fashionpedia", "rle_csv", ["rle", "attributes"], None),
@@ -86,5 +103,5 @@ def test_read_write_read_is_the_identity(real_data, tmp_path, path, written, col
     notes = write_dataset(original, tmp_path / "out", written)
     again, problems = read(tmp_path / "out")
     assert comparable(again) == comparable(original)
-    assert problems.empty
+    assert set(problems.kind) <= {"same_splits"}  # YOLO's `val:` where the labels give none
     assert (loses in notes[0]) if loses else not notes

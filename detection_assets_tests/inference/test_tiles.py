@@ -12,6 +12,7 @@ from detection_assets.geometry.framing import Framing
 from detection_assets.inference.detections import detect, load_pictures
 from detection_assets.models.detections import Detections
 from detection_assets.settings.card import read_network_card
+from detection_assets.training.image_cache import SHARDS
 from detection_assets.training.train_set import TrainSet
 from detection_assets_tests.models.builders import card
 from detection_assets_tests.support import pixels, stages_for
@@ -64,7 +65,7 @@ def test_training_tiles_hold_the_original_pixels_and_their_objects(tmp_path, sha
     stages = stages_for(tmp_path, shapes, tile=96, image_size=None)
     targets, train = stages.targets().artifact, stages.dataset.dataset().split("train")
     train_set = TrainSet(
-        read_network_card(targets.folder), targets.folder, train.images, stages.dataset.cache.memos / "shards"
+        read_network_card(targets.folder), targets.folder, train.images, stages.dataset.cache.memos / SHARDS
     )
     views = targets.table("views").merge(train.images, on="content_hash", how="left")
     assert set(views.split) == {"train"}

@@ -20,6 +20,8 @@ EXAMPLES = {
     "splits": [None],  # `pin_or_unpin_photos` sets it
     "renamed_from": [None, "never_there"],
     "rename_classes": [{}, {"red": "crimson"}, {"blue": "green"}],
+    "mask_background": [None, ["255"]],
+    "class_attribute": [None, "kind"],
     "group_by": [None, r"^([a-z]+\d*)_"],
     "gate": [{}, {"floors": [{"min": 0.01}]}, {"floors": [{"min": 1, "split": "test"}]}],
     "schedule": [None, "0 2 * * *"],

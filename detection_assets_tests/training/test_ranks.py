@@ -7,6 +7,7 @@ import torch
 from detection_assets.settings.card import read_network_card
 from detection_assets.training import ranks
 from detection_assets.training.feed import Feed
+from detection_assets.training.image_cache import SHARDS
 from detection_assets.training.train_set import TrainSet
 from detection_assets_tests.support import (
     command,
@@ -41,7 +42,7 @@ def test_two_ranks_learn_what_one_does_and_count_each_val_image_once(tmp_path, s
 def test_the_ranks_parts_make_up_the_whole_batch(tmp_path, shapes, monkeypatch):
     stages = stages_for(tmp_path, shapes)
     folder, images = stages.targets().artifact.folder, stages.dataset.dataset().split("train").images
-    train_set = TrainSet(read_network_card(folder), folder, images, stages.dataset.cache.memos / "shards")
+    train_set = TrainSet(read_network_card(folder), folder, images, stages.dataset.cache.memos / SHARDS)
 
     def part(number, count):
         monkeypatch.setattr(ranks, "number", lambda: number)

@@ -1,0 +1,137 @@
+"""A CSV of boxes: TensorFlow's, VoTT's, Make Sense's, Global Wheat's two and Open Images'."""
+
+import re
+from collections.abc import Iterator
+
+from detection_assets.datasets.annotations import Annotations
+from detection_assets.datasets.listing import Listing
+from detection_assets.datasets.paths import split_named, stem, with_suffix
+from detection_assets.datasets.text import (
+    Columns,
+    cells_by_role,
+    column_key,
+    columns_by_role,
+    csv_rows,
+    csv_separator,
+    csv_table,
+)
+from detection_assets.formats import rle_csv
+from detection_assets.formats.base import SOLE_CLASS, LabelSet, names_by_id, numbers, pixel_count, whole_number_text
+from detection_assets.settings.datasets import BoxFormat
+
+# Each column's headings, best first.
+_HEADINGS = {
+    "image": ("filename", "imagename", "imagepath", "imageid", "image", "img", "file", "path", "id"),
+    "class": ("classname", "class", "labelname", "label", "category", "classid", "categoryid"),
+    "x1": ("xmin", "x1"),
+    "y1": ("ymin", "y1"),
+    "x2": ("xmax", "x2"),
+    "y2": ("ymax", "y2"),
+    "x": ("bboxx", "x"),
+    "y": ("bboxy", "y"),
+    "w": ("bboxwidth", "w"),
+    "h": ("bboxheight", "h"),
+    "bbox": ("bbox",),
+    "boxes": ("boxesstring",),
+    "width": ("imagewidth", "width"),
+    "height": ("imageheight", "height"),
+    "crowd": ("isgroupof", "iscrowd"),
+    "rotation": ("rotation",),
+    "split": ("split",),
+}
+_LAYOUTS: dict[tuple[str, ...], BoxFormat] = {
+    ("x1", "y1", "x2", "y2"): "xyxy",
+    ("x", "y", "w", "h"): "xywh",
+    ("bbox",): "xywh",
+    ("boxes",): "xyxy",
+}
+_WHEAT_2020 = ["imageid", "width", "height", "bbox", "source"]
+_NO_BOX = {"", "no_box", "[]", "nan", "na", "null", "none"}
+
+
+def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
+    candidates = [chosen] if chosen else [file for file in listing.files if "submission" not in stem(file).lower()]
+    files = [file for file in with_suffix(candidates, ".csv", ".tsv") if csv_separator(file, _columns)]
+    descriptions = list(filter(_is_descriptions, with_suffix(listing.files, ".csv")))
+    # Open Images gives only its train file a version's prefix.
+    groups = listing.across_splits(files, ignoring=r"oidv\d-")
+    return [LabelSet("box_csv", group, group + descriptions) for group in groups]
+
+
+def read(files: list[str], into: Annotations) -> None:
+    rows = (cells for file in filter(_is_descriptions, files) for _, cells in csv_rows(file, ","))
+    names = names_by_id({"id": cells[0], "name": cells[1]} for cells in rows if len(cells) > 1)
+    for file in files:
+        if not _is_descriptions(file):
+            _read_file(file, names, into)
+
+
+def _is_descriptions(path: str) -> bool:
+    return "class-descriptions" in stem(path).lower()
+
+
+def _columns(header: list[str]) -> Columns:
+    columns = columns_by_role(header, _HEADINGS)
+    if {"x", "y", "width", "height"} <= set(columns) and "w" not in columns:  # here they are the box's
+        columns["w"] = columns.pop("width")
+        columns["h"] = columns.pop("height")
+    has_boxes = any(set(roles) <= set(columns) for roles in _LAYOUTS)
+    # A file with masks is read for those, and one with scores holds predictions.
+    is_other = rle_csv.columns_of(header) or "score" in map(column_key, header)
+    return columns if "image" in columns and has_boxes and not is_other else {}
+
+
+def _read_file(file: str, names: dict[str, str], into: Annotations) -> None:
+    header, columns, rows = csv_table(file, _columns, "an image's and a box's columns")
+    keys = list(map(column_key, header))
+    roles = next(roles for roles in _LAYOUTS if set(roles) <= set(columns))
+    into.box_format = _LAYOUTS[roles]
+    into.lists_only_positives = keys == _WHEAT_2020
+    relative = {"imageid", "labelname", "xmin"} <= set(keys)  # Open Images
+    split = split_named(into.listing.relative(file))
+    handles: dict[str, int] = {}
+    for line, cells in rows:
+        row = cells_by_role(columns, cells)
+        if not row["image"]:
+            into.drop(None, file, line, "bad_row", "the row names no image")
+            continue
+        if row["image"] not in handles:
+            size = pixel_count(row.get("width")), pixel_count(row.get("height"))
+            row_split = split_named(row.get("split", "")) or split
+            handles[row["image"]] = into.image(row["image"], file, line, size=size, split=row_split)
+        image = handles[row["image"]]
+        if any(cells[len(header) :]):
+            into.drop(image, file, line, "bad_row", f"the row has {len(cells)} cells, and the header {len(header)}")
+            continue
+        class_id = whole_number_text(row.get("class", SOLE_CLASS))
+        for texts in _box_texts([row[role] for role in roles]):
+            try:
+                x, y, third, fourth = numbers(texts)
+                [rotation] = numbers([row.get("rotation") or "0"])
+            except ValueError:
+                into.drop(image, file, line, "bad_row", f"the box {' '.join(texts)[:60]!r} is not four numbers")
+                continue
+            if not class_id:
+                into.drop(image, file, line, "bad_row", "the row has a box but no class")
+                continue
+            box = (x, y, third, fourth) if into.box_format == "xyxy" else (x, y, x + third, y + fourth)
+            into.add(
+                image,
+                names.get(class_id, class_id),
+                file,
+                line,
+                into.unrotated(box, rotation, file, line),
+                relative=relative,
+                is_crowd=row.get("crowd", "").lower() in ("1", "1.0", "true"),
+            )
+
+
+def _box_texts(cells: list[str]) -> Iterator[list[str]]:
+    """Each box's numbers: from four cells, or from one that lists them, with `;` between boxes."""
+    if all(cell.lower() in _NO_BOX for cell in cells):
+        return
+    if len(cells) > 1:
+        yield cells
+        return
+    for box in filter(str.strip, cells[0].split(";")):
+        yield re.findall(r"[^\s,\[\]()]+", box)

@@ -1,0 +1,91 @@
+"""What the pixels of mask images are taken to mean."""
+
+import pytest
+from PIL import ImageFilter
+
+from detection_assets.errors import UserError
+from detection_assets_tests.exports import BOLT, COUNT, NUT, WASHER, objects, painted, photo, save
+from detection_assets_tests.support import read, write
+
+RIM = (8, 18, 42, 46)
+
+
+def mask_set(root, mask, photo_name="p{}.png", mask_name="p{}.png"):
+    for number in range(COUNT):
+        photo(root / "images", photo_name.format(number))
+        save(mask, root / "masks" / mask_name.format(number))
+    return root
+
+
+def found(root, **settings):
+    """The objects of each image."""
+    every = objects(read(root, **settings)[0])
+    first = every[: len(every) // COUNT]
+    assert every == first * COUNT
+    return sorted(first)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        painted({NUT: 255, BOLT: 255}),
+        painted({NUT: 1, BOLT: 1}),
+        painted({NUT: 0, BOLT: 0}, ground=255),
+        painted({NUT: 0, BOLT: 0}, "1", ground=1),
+        painted({NUT: (0, 200, 0), BOLT: (0, 200, 0)}, "RGB"),
+        painted({NUT: (0, 0, 0, 255), BOLT: (0, 0, 0, 255)}, "RGBA", ground=(0, 0, 0, 0)),
+        painted({NUT: (255, 255), BOLT: (255, 255)}, "LA", ground=(255, 0)),
+        painted({NUT: (9, 9, 200), BOLT: (200, 9, 9)}, "RGB", ground=(255, 255, 255)),
+        painted({RIM: 255, NUT: 1, BOLT: 2}),
+    ],
+    ids=["white", "1", "on white", "one bit", "green", "alpha", "white alpha", "colours on white", "void rim"],
+)
+def test_the_objects_are_read_and_not_their_ground_or_rim(tmp_path, mask):
+    assert found(mask_set(tmp_path, mask)) == [("object", NUT), ("object", BOLT)]
+
+
+@pytest.mark.parametrize(
+    ("mask", "name"),
+    [(painted({NUT: 255}).filter(ImageFilter.GaussianBlur(1)), "p{}.png"), (painted({NUT: 255}), "p{}.jpg")],
+)
+def test_soft_edges_are_cut_at_half(tmp_path, mask, name):
+    dataset, _ = read(mask_set(tmp_path, mask, mask_name=name))
+    assert objects(dataset) == [("object", NUT)] * COUNT
+    assert dataset.instances.area.tolist() == pytest.approx([720] * COUNT, abs=4)  # a blur rounds the corners
+
+
+def test_values_that_lie_in_pieces_are_classes(tmp_path):
+    mask_set(tmp_path, painted({NUT: 1, BOLT: 1, WASHER: 2}))
+    assert found(tmp_path) == [("1", NUT), ("1", BOLT), ("2", WASHER)]
+    write(tmp_path / "labelmap.txt", "background:0,0,0::\nnut:128,0,0::\nwasher:0,128,0::\n")
+    assert found(tmp_path) == [("nut", NUT), ("nut", BOLT), ("washer", WASHER)]
+    assert found(tmp_path, mask_values="instances") == [("object", (10, 8, 84, 44)), ("object", WASHER)]
+
+
+def test_values_with_two_meanings_stop_and_name_the_setting(tmp_path):
+    mask_set(tmp_path, painted({NUT: 1, BOLT: 1, WASHER: 2, (2, 2, 9, 9): 3}))
+    with pytest.raises(UserError, match=r"could be objects or classes\. Set `mask_values`"):
+        read(tmp_path)
+    assert len(found(tmp_path, mask_values="classes")) == 4
+
+
+def test_a_rim_of_another_value_stops_and_names_the_setting(tmp_path):
+    mask_set(tmp_path, painted({RIM: 3, NUT: 1}))
+    with pytest.raises(UserError, match=r"the value 3 all around.*`mask_background: \['0', '3'\]`"):
+        read(tmp_path)
+    assert found(tmp_path, mask_background=[0, 3]) == [("object", NUT)]
+
+
+@pytest.mark.parametrize("folder", ["cell_masks", "masks/cells", "test/cells"])
+def test_nothing_above_the_dataset_changes_its_meaning(tmp_path, folder):
+    assert found(mask_set(tmp_path / folder, painted({NUT: 1}))) == [("object", NUT)]
+
+
+@pytest.mark.parametrize("names", [("{}_image.png", "{}_mask.png"), ("img_{}.jpg", "mask_{}.png")])
+def test_photos_and_masks_may_be_named_apart(tmp_path, names):
+    assert found(mask_set(tmp_path, painted({NUT: 1}), *names)) == [("object", NUT)]
+
+
+def test_masks_that_match_no_photo_are_explained(tmp_path):
+    with pytest.raises(UserError, match="No mask's name matches a photo's"):
+        read(mask_set(tmp_path, painted({NUT: 1}), "left{}.png", "right{}.png"))
