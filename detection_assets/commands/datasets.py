@@ -61,7 +61,7 @@ def add(path: Path, name: str | None, options: dict[str, Any]) -> None:
     _print_problems(problems)
     check_plausible(masks.facts.doubts, path)
     if not masks.facts.objects:
-        raise UserError("No object is usable, so the dataset was not added.")
+        raise UserError("No object is usable, so the dataset was not added. `--set KEY=VALUE` gives a setting.")
     # What was inferred is written down, so that new files cannot change what the old ones mean.
     entry |= annotations.facts.inferred.model_dump(exclude_defaults=True)
     if masks.facts.dialect.rle_order == "row":

@@ -15,7 +15,7 @@ from detection_assets.geometry import rle
 
 WHITE = 255
 _COLOUR = 1 << 24  # added to a packed colour, so that it is never a grey level or a palette's index
-_NAME_FILES = ("labelmap", "class_names", "label_names", "classes")
+_NAME_FILES = ("labelmap", "class_names", "label_names", "classes", "labels")
 _NO_CLASS = re.compile(r"_*(background|bg|void|unlabell?ed|none)_*", re.IGNORECASE)
 _JPEG_NOISE = 32
 

@@ -28,6 +28,7 @@ from detection_assets.store.memos import in_threads
 _SAMPLED_FILES = 100
 _FEW_VALUES = 4  # in a file whose values' contacts are counted
 _SHADE = 85  # levels that count as one flat colour
+_FLAT_NOISE = 8  # levels
 _FLAT_SIDE = 6  # pixels; a soft edge is narrower
 
 
@@ -106,14 +107,15 @@ def _contacts(values: np.ndarray) -> Counter[frozenset[int]]:
 
 def _flat_colours(values: np.ndarray) -> set[int]:
     """The rough colours that fill some area."""
-    levels = channels(values)
-    rough = np.broadcast_to((levels / (max(levels.max(), WHITE) / WHITE) / _SHADE).round(), (3, *values.shape))
+    levels = channels(values).astype(np.float32)
+    levels *= WHITE / max(levels.max(), WHITE)
+    ends = (slice(None, -_FLAT_SIDE), slice(_FLAT_SIDE, None))
+    corners = np.stack([levels[:, rows, columns] for rows in ends for columns in ends])
+    flat = np.ptp(corners, axis=0).max(axis=0) <= _FLAT_NOISE
+    rough = np.broadcast_to((corners[0] / _SHADE).round(), (3, *flat.shape))
     colours = np.tensordot([16, 4, 1], rough, 1).astype(int)
-    corner = colours[:-_FLAT_SIDE, :-_FLAT_SIDE]
-    flat = (corner == colours[_FLAT_SIDE:, :-_FLAT_SIDE]) & (corner == colours[:-_FLAT_SIDE, _FLAT_SIDE:])
-    flat &= corner == colours[_FLAT_SIDE:, _FLAT_SIDE:]
-    flat_counts = np.bincount(corner[flat], minlength=64)
-    return set(np.flatnonzero(flat_counts > 0.2 * np.bincount(corner.ravel(), minlength=64) + 10).tolist())
+    flat_counts = np.bincount(colours[flat], minlength=64)
+    return set(np.flatnonzero(flat_counts > 0.2 * np.bincount(colours.ravel(), minlength=64) + 10).tolist())
 
 
 def _ground(looks: list[_Look], example: str) -> int:

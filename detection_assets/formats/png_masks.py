@@ -56,7 +56,7 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     label_sets = []
     for folders in listing.across_splits(by_folder):
         files = [file for folder in folders for file in by_folder[folder]]
-        above = [file for file in listing.files if folders[0].startswith(folder_of(file) + os.sep)]
+        above = [file for file in listing.files if (folders[0] + os.sep).startswith(folder_of(file) + os.sep)]
         helpers = name_files(above) + voc.split_lists(files[0], listing.files)
         # VOC reads its own, and images in a folder such as `labels` may only illustrate another format's files.
         is_plain = MASK_FOLDER.search(files[0][len(folder_of(listing.root)) :].lower().rpartition(os.sep)[0])

@@ -81,7 +81,7 @@ def recognise(path: Path, listing: Listing, only: str | None = None) -> LabelSet
 
 def _likeliest(label_sets: list[LabelSet]) -> list[LabelSet]:
     """Less those that only resemble one of our formats, and the last resorts where another format has a set."""
-    real = [each for each in label_sets if each.format not in _BUILT_IN or not unread_format(each.files[:20])]
+    real = [each for each in label_sets if each.format not in _BUILT_IN or not unread_format(each.files)]
     firm_formats = {each.format for each in real if not each.last_resort}
     return [each for each in real if not (each.last_resort and firm_formats - {each.format})]
 

@@ -1,11 +1,13 @@
-"""Knowing a label file's format by what it holds, whether or not that format is read."""
+"""Knowing a label file's format by what it holds or where it lies, whether or not that format is read."""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from detection_assets.datasets.paths import folder_of
 from detection_assets.datasets.text import read_head
 
 _END_BYTES = 32_000
@@ -64,10 +66,21 @@ _NOT_READ = (
     _Signature("RetinaNet's CSV", (".csv",), row=rb"\A[^,\n]+\.\w{3,4}(,%b){4},[^,\n]+$" % _NUMBER),
     _Signature("KITTI text", _TEXT, row=rb"^[a-z_]+( %b){14}" % _NUMBER),
     _Signature("DOTA text", _TEXT, row=rb"^(%b ){8}[a-z][\w-]*( \d)?\s*$" % _NUMBER),
-    _Signature("MOT text", _TEXT, row=rb"\A\d+,\d+(,%b){7,8}\s*$" % _NUMBER),
+    _Signature("MOT text", _TEXT, row=rb"\A\d+,-?\d+(,%b){7,8}\s*$" % _NUMBER),
+    _Signature("ICDAR text", _TEXT, row=rb'^(\d+[, ] ?){4}((\d+,){4})?"[^\n]*"\s*$'),
     _Signature("VisDrone text", _TEXT, row=rb"\A(\d+,){4}[01],\d+,[012],[012],?\s*$"),
     _Signature("WIDER FACE text", _TEXT, row=rb"\A\S+\.jpg\s+\d+\s+(\d+ ){9}\d+"),
 )
+# Known by how their files' paths end. Their masks' values have meanings of their own, such as class × 256 + instance.
+_LAYOUTS = {
+    "Cityscapes": r"_gt(fine|coarse)_\w+\.png",
+    "KITTI segmentation": r"/instance/\d{6}_1[01]\.png",
+    "MOTS": r"/instances/labels\.txt",
+    "Mapillary Vistas": r"/v(1\.2|2\.0)/(instances|labels|panoptic)/[^/]+\.png",
+    "ADE20K": r"_atr\.txt|/instance_\d+_ade_[^/]+\.png",
+    "CamVid": r"/(train|val|test)annot/[^/]+\.png",
+    "SYNTHIA": r"/gt/(labels|color)/[^/]+\.png",
+}
 _READERS = {signature.name for signature in _READ}
 
 
@@ -79,13 +92,18 @@ def identify(path: str) -> str | None:
 
 def unread_format(files: Iterable[str]) -> tuple[str, str] | None:
     """A file in a known format that is not read, and that format's name."""
-    probed: dict[tuple[str, str], int] = {}
+    seen: Counter[tuple[str, str]] = Counter()
     for file in files:
-        kind = (os.path.dirname(file), file.rpartition(".")[2])
-        probed[kind] = probed.get(kind, 0) + 1
-        if probed[kind] <= _PROBED_FILES and (name := identify(file)) and name not in _READERS:
+        kind = (folder_of(file), file.rpartition(".")[2])
+        seen[kind] += 1
+        if seen[kind] <= _PROBED_FILES and (name := _layout_of(file) or identify(file)) and name not in _READERS:
             return file, name
     return None
+
+
+def _layout_of(file: str) -> str | None:
+    path = file.lower().replace(os.sep, "/")
+    return next((name for name, ending in _LAYOUTS.items() if re.search(f"({ending})$", path)), None)
 
 
 @lru_cache(maxsize=1 << 18)  # several readers ask of each file

@@ -1,10 +1,11 @@
 """What the pixels of mask images are taken to mean."""
 
+import numpy as np
 import pytest
-from PIL import ImageFilter
+from PIL import Image, ImageFilter
 
 from detection_assets.errors import UserError
-from detection_assets_tests.exports import BOLT, COUNT, NUT, WASHER, objects, painted, photo, save
+from detection_assets_tests.exports import BOLT, COUNT, HEIGHT, NUT, WASHER, WIDTH, objects, painted, photo, save
 from detection_assets_tests.support import read, write
 
 RIM = (8, 18, 42, 46)
@@ -52,6 +53,18 @@ def test_soft_edges_are_cut_at_half(tmp_path, mask, name):
     dataset, _ = read(mask_set(tmp_path, mask, mask_name=name))
     assert objects(dataset) == [("object", NUT)] * COUNT
     assert dataset.instances.area.tolist() == pytest.approx([720] * COUNT, abs=4)  # a blur rounds the corners
+
+
+def test_a_wide_gradient_is_a_soft_edge(tmp_path):
+    ramp = Image.fromarray(np.tile(np.linspace(-400, 255, WIDTH).clip(0).astype(np.uint8), (HEIGHT, 1)))
+    assert found(mask_set(tmp_path, ramp)) == [("object", (77, 0, 96, 64))]
+
+
+@pytest.mark.parametrize("name", ["p{}.png", "p{}.jpg"])
+def test_soft_edges_between_several_colours_stop(tmp_path, name):
+    mask = painted({NUT: (255, 0, 0), BOLT: (0, 255, 0)}, "RGB").filter(ImageFilter.GaussianBlur(1))
+    with pytest.raises(UserError, match=r"soft edges between more than two colours.*`mask_values: binary`"):
+        read(mask_set(tmp_path, mask, mask_name=name))
 
 
 def test_values_that_lie_in_pieces_are_classes(tmp_path):

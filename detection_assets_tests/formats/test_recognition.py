@@ -1,7 +1,7 @@
 import pytest
 
 from detection_assets.errors import UserError
-from detection_assets_tests.exports import NUT, objects, photo, yolo_set
+from detection_assets_tests.exports import NUT, objects, painted, photo, save, yolo_set
 from detection_assets_tests.support import read, write
 
 
@@ -24,6 +24,14 @@ def test_a_known_format_that_is_not_read_is_named(tmp_path, file, text, name):
     write(tmp_path / "data" / file, text)
     with pytest.raises(UserError, match=f"{file} looks like {name}. That format is not read"):
         read(tmp_path / "data")
+
+
+def test_masks_whose_values_have_meanings_of_their_own_are_refused_unless_asked_for(tmp_path):
+    photo(tmp_path / "image_2", "000030_10.png")
+    save(painted({NUT: 26}), tmp_path / "instance/000030_10.png")
+    with pytest.raises(UserError, match="looks like KITTI segmentation"):
+        read(tmp_path)
+    assert objects(read(tmp_path, format="png_masks")[0]) == [("object", NUT)]
 
 
 def test_photos_and_videos_that_are_not_read_are_reported(tmp_path):
