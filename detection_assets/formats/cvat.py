@@ -1,6 +1,7 @@
 """CVAT's XML for images, version 1.1."""
 
 import re
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -127,26 +128,35 @@ def _patch(text: str, size: Size) -> np.ndarray:
 
 
 def write(dataset: Dataset, folder: Path) -> list[str]:
+    """A file a split, since Datumaro takes a file's name for its subset."""
+    roots: dict[str, Element] = defaultdict(lambda: _header(dataset))
+    for number, (image, copy, objects) in enumerate(copy_photos(dataset, folder / "images", by_split=True)):
+        subset = {"subset": image.split} if image.split else {}
+        size = {"width": image.width, "height": image.height}
+        element = _child(roots[image.split], "image", id=number, name=copy.name, **subset, **size)
+        for group, instance in enumerate(objects, 1):
+            _write_object(element, instance, image, group)
+    for split, root in roots.items():
+        ElementTree.indent(root)
+        path = folder / f"{split or 'annotations'}.xml"
+        ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
+    unknown = (~dataset.instances.attributes_known).sum() if dataset.attribute_ids else 0
+    return [f"This format cannot say that attributes are unknown: {unknown} objects get none."] if unknown else []
+
+
+def _header(dataset: Dataset) -> Element:
+    """The root, with the classes and their checkboxes."""
     instances = dataset.instances
     flags = [name for name, flag in ((_CROWD, instances.is_crowd), (_DIFFICULT, instances.is_difficult)) if flag.any()]
-    checkboxes = [*dataset.attribute_ids, *flags]
     root = with_texts(Element("annotations"), version="1.1")
-    task = with_texts(SubElement(SubElement(root, "meta"), "task"), size=len(dataset.images), mode="annotation")
+    task = with_texts(SubElement(SubElement(root, "meta"), "task"), mode="annotation")
     labels = SubElement(task, "labels")
     for class_name in dataset.classes:
         attributes = SubElement(with_texts(SubElement(labels, "label"), name=class_name, type="any"), "attributes")
-        for name in checkboxes:
+        for name in [*dataset.attribute_ids, *flags]:
             values = {"mutable": "False", "input_type": "checkbox", "default_value": "false", "values": "false"}
             with_texts(SubElement(attributes, "attribute"), name=name, **values)
-    for number, (image, copy, objects) in enumerate(copy_photos(dataset, folder / "images", by_split=True)):
-        subset = {"subset": image.split} if image.split else {}
-        element = _child(root, "image", id=number, name=copy.name, **subset, width=image.width, height=image.height)
-        for group, instance in enumerate(objects, 1):
-            _write_object(element, instance, image, group)
-    ElementTree.indent(root)
-    ElementTree.ElementTree(root).write(folder / "annotations.xml", encoding="utf-8", xml_declaration=True)
-    unknown = (~instances.attributes_known).sum() if dataset.attribute_ids else 0
-    return [f"This format cannot say that attributes are unknown: {unknown} objects get none."] if unknown else []
+    return root
 
 
 def _write_object(parent: Element, instance: Any, image: Any, group: int) -> None:

@@ -67,7 +67,7 @@ _NOT_READ = (
     _Signature("KITTI text", _TEXT, row=rb"^[a-z_]+( %b){14}" % _NUMBER),
     _Signature("DOTA text", _TEXT, row=rb"^(%b ){8}[a-z][\w-]*( \d)?\s*$" % _NUMBER),
     _Signature("MOT text", _TEXT, row=rb"\A\d+,-?\d+(,%b){7,8}\s*$" % _NUMBER),
-    _Signature("ICDAR text", _TEXT, row=rb'^(\d+[, ] ?){4}((\d+,){4})?"[^\n]*"\s*$'),
+    _Signature("ICDAR text", _TEXT, row=rb'^(\d+[, ] ?){4}((\d+[, ]){4,5})?"[^\n]*"\s*$'),
     _Signature("VisDrone text", _TEXT, row=rb"\A(\d+,){4}[01],\d+,[012],[012],?\s*$"),
     _Signature("WIDER FACE text", _TEXT, row=rb"\A\S+\.jpg\s+\d+\s+(\d+ ){9}\d+"),
 )
@@ -79,7 +79,7 @@ _LAYOUTS = {
     "Mapillary Vistas": r"/v(1\.2|2\.0)/(instances|labels|panoptic)/[^/]+\.png",
     "ADE20K": r"_atr\.txt|/instance_\d+_ade_[^/]+\.png",
     "CamVid": r"/(train|val|test)annot/[^/]+\.png",
-    "SYNTHIA": r"/gt/(labels|color)/[^/]+\.png",
+    "SYNTHIA": r"/gt/(labels|color)/stereo_\w+/\w+/\d+\.png",
 }
 _READERS = {signature.name for signature in _READ}
 
