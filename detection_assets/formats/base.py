@@ -21,6 +21,7 @@ from detection_assets.datasets.photos import photo_key
 from detection_assets.store.files import HashedFile
 
 SOLE_CLASS = "object"  # where the labels name none
+NO_CLASS_ATTRIBUTE = "none"  # the value of `class_attribute` that says so
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,23 @@ from detection_assets.datasets.text import (
     csv_separator,
     csv_table,
 )
+from detection_assets.errors import UserError
 from detection_assets.formats import rle_csv
-from detection_assets.formats.base import SOLE_CLASS, LabelSet, names_by_id, numbers, pixel_count, whole_number_text
+from detection_assets.formats.base import (
+    NO_CLASS_ATTRIBUTE,
+    SOLE_CLASS,
+    LabelSet,
+    names_by_id,
+    numbers,
+    pixel_count,
+    whole_number_text,
+)
 from detection_assets.settings.datasets import BoxFormat
 
 # Each column's headings, best first.
 _HEADINGS = {
     "image": ("filename", "imagename", "imagepath", "imageid", "image", "img", "file", "path", "id"),
-    "class": ("classname", "class", "labelname", "label", "category", "classid", "categoryid"),
+    "class": ("classname", "class", "labelname", "label", "categoryname", "category", "classid", "categoryid"),
     "x1": ("xmin", "x1"),
     "y1": ("ymin", "y1"),
     "x2": ("xmax", "x2"),
@@ -46,6 +55,7 @@ _LAYOUTS: dict[tuple[str, ...], BoxFormat] = {
     ("boxes",): "xyxy",
 }
 _WHEAT_2020 = ["imageid", "width", "height", "bbox", "source"]
+_NEVER_CLASSES = {"", "unnamed0", "index", "source", "domain", "area", "confidence"}  # other columns' keys
 _NO_BOX = {"", "no_box", "[]", "nan", "na", "null", "none"}
 
 
@@ -83,6 +93,7 @@ def _columns(header: list[str]) -> Columns:
 
 def _read_file(file: str, names: dict[str, str], into: Annotations) -> None:
     header, columns, rows = csv_table(file, _columns, "an image's and a box's columns")
+    columns = _with_class(columns, header, into.settings.class_attribute, file)
     keys = list(map(column_key, header))
     roles = next(roles for roles in _LAYOUTS if set(roles) <= set(columns))
     into.box_format = _LAYOUTS[roles]
@@ -124,6 +135,23 @@ def _read_file(file: str, names: dict[str, str], into: Annotations) -> None:
                 relative=relative,
                 is_crowd=row.get("crowd", "").lower() in ("1", "1.0", "true"),
             )
+
+
+def _with_class(columns: Columns, header: list[str], setting: str | None, file: str) -> Columns:
+    """Under an unknown heading, all classes would become one."""
+    keys = list(map(column_key, header))
+    if setting == NO_CLASS_ATTRIBUTE:
+        return {role: position for role, position in columns.items() if role != "class"}
+    if setting and column_key(setting) in keys:
+        return columns | {"class": keys.index(column_key(setting))}
+    known = _NEVER_CLASSES.union(*_HEADINGS.values())
+    others = [heading for heading, key in zip(header, keys, strict=True) if key not in known]
+    if setting or (others and "class" not in columns):
+        raise UserError(
+            f"{file} has no `{setting or 'class'}` column. Name the one that holds the class with `class_attribute`, "
+            f"out of {', '.join(others or header)}; or set it to `{NO_CLASS_ATTRIBUTE}`."
+        )
+    return columns
 
 
 def _box_texts(cells: list[str]) -> Iterator[list[str]]:

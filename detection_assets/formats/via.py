@@ -20,7 +20,7 @@ from detection_assets.datasets.text import (
     read_json,
 )
 from detection_assets.errors import UserError
-from detection_assets.formats.base import SOLE_CLASS, LabelSet, as_text, numbers
+from detection_assets.formats.base import NO_CLASS_ATTRIBUTE, SOLE_CLASS, LabelSet, as_text, numbers
 from detection_assets.formats.shapes import MALFORMED, NoArea, Shape, add_shapes, as_points, parse_shapes
 from detection_assets.formats.signatures import identify
 from detection_assets.geometry.rings import ellipse, envelope
@@ -85,6 +85,8 @@ def _csv_regions(file: str) -> Regions:
 
 def _class_key(regions: list[Any], setting: str | None, file: str) -> str | None:
     """The region attribute that holds the class. VIA leaves its name to the user, and there may be none."""
+    if setting == NO_CLASS_ATTRIBUTE:
+        return None
     attributes = (region.get("region_attributes") for region in regions if isinstance(region, dict))
     keys = sorted({key for each in attributes if isinstance(each, dict) for key, value in each.items() if _text(value)})
     named = [key for key in keys if column_key(key) in _CLASS_KEYS]
@@ -93,7 +95,7 @@ def _class_key(regions: list[Any], setting: str | None, file: str) -> str | None
         return likely[0] if likely else None
     raise UserError(
         f"The regions in {file} have the attributes {', '.join(keys) or '(none)'}. "
-        "Name the one that holds the class with `class_attribute`."
+        f"Name the one that holds the class with `class_attribute`, or set it to `{NO_CLASS_ATTRIBUTE}`."
     )
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from detection_assets.errors import UserError
 from detection_assets_tests.exports import BOLT, NUT, RESAVED, any_objects, objects, photo, split_counts
 from detection_assets_tests.support import read, write
 
@@ -55,6 +56,13 @@ def test_open_images(tmp_path):
     dataset, _ = read_csv(tmp_path, header + rows, "validation-annotations-bbox.csv")
     assert objects(dataset) == [("Bolt", (24, 8, 48, 48)), ("Bolt", (48, 0, 96, 32))]
     assert dataset.instances.is_crowd.tolist() == [False, True]
+
+
+def test_an_unknown_heading_never_merges_the_classes(tmp_path):
+    with pytest.raises(UserError, match=r"no `class` column.*`class_attribute`, out of Species"):
+        read_csv(tmp_path, TENSORFLOW.replace("class", "Species"))
+    assert objects(read(tmp_path, class_attribute="species")[0]) == [("nut", NUT)]
+    assert objects(read(tmp_path, class_attribute="none")[0]) == [("object", NUT)]
 
 
 def test_a_file_a_split(tmp_path):
