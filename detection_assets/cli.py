@@ -103,8 +103,9 @@ def score(
     label_format: LabelFormat = None,
     assignments: Assignments = None,
     names: Annotated[
-        Path | None, Option(help="Class names, a line each, for predictions that number them from 0.")
+        Path | None, Option(help="The classes that predictions number: a name a line, or a `data.yaml`.")
     ] = None,
+    first_class: Annotated[int | None, Option(min=0, help="The number that predictions give the first class.")] = None,
     score_column: Annotated[
         ScoreColumn | None, Option(help="Where YOLO rows give their score, after the class.")
     ] = None,
@@ -119,7 +120,7 @@ def score(
     """Evaluate anyone's predictions. No project is needed."""
     from detection_assets.commands import scoring
 
-    reading = scoring.Reading(names, score_column, skip_unknown, split)
+    reading = scoring.Reading(names, first_class, score_column, skip_unknown, split)
     wanted = scoring.Wanted(iou or [], metric or [], against, report, as_json)
     scoring.score(labels, _options(images, label_format, assignments), predictions, reading, wanted)
 

@@ -9,8 +9,7 @@ import pandas as pd
 
 from detection_assets.commands.output import print_json, print_table, records
 from detection_assets.datasets.audit import NEVER_LABELLED
-from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.text import read_lines
+from detection_assets.datasets.dataset import Dataset, LabelIds
 from detection_assets.errors import UserError
 from detection_assets.evaluation.bootstrap import compare
 from detection_assets.evaluation.eval_set import EvalSet
@@ -19,6 +18,7 @@ from detection_assets.evaluation.scoring import RESAMPLES, Scoring, look_up
 from detection_assets.evaluation.thresholds import choose_thresholds
 from detection_assets.formats.loading import load_dataset, unpacked
 from detection_assets.formats.results import read_predictions
+from detection_assets.formats.yolo_layout import read_names
 from detection_assets.geometry.boxes import COCO_IOUS
 from detection_assets.settings.base import parse
 from detection_assets.settings.datasets import ReadingSettings
@@ -43,6 +43,7 @@ class Reading:
     """The options that say how to match the predictions with the labels."""
 
     names: Path | None
+    first_class: int | None
     score_column: Any
     skip_unknown: bool
     split: str | None
@@ -60,16 +61,25 @@ class Reading:
         for _, rows in problems[problems.kind.isin(_REINTERPRETED)].groupby("kind"):
             more = f" (and {len(rows) - 1:,} like it)" if len(rows) > 1 else ""
             print(f"Note: {rows.file.iloc[0]}: {rows.message.iloc[0]}{more}.", file=sys.stderr)
-        if self.names:
-            names = read_lines(str(self.names))
-            dataset = replace(
-                dataset, class_ids=dict.fromkeys(dataset.classes) | {name: index for index, name in enumerate(names)}
-            )
-        return dataset
+        return replace(dataset, class_ids=self._class_ids(dataset)) if self._numbers_classes else dataset
+
+    @property
+    def _numbers_classes(self) -> bool:
+        return bool(self.names) or self.first_class is not None
+
+    def _class_ids(self, dataset: Dataset) -> LabelIds:
+        """The numbers that the predictions give the classes."""
+        places = read_names(str(self.names)).items() if self.names else enumerate(dataset.classes)
+        return dict.fromkeys(dataset.classes) | {name: int(place) + (self.first_class or 0) for place, name in places}
 
     def eval_set(self, dataset: Dataset, path: Path) -> EvalSet:
         detections = read_predictions(
-            path, dataset, score_column=self.score_column, skip_unknown=self.skip_unknown, split=self.split
+            path,
+            dataset,
+            score_column=self.score_column,
+            skip_unknown=self.skip_unknown,
+            split=self.split,
+            numbers_are_ids=self._numbers_classes,
         )
         images = dataset.images
         given = set(images.split.dropna())

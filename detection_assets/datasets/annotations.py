@@ -204,6 +204,8 @@ class Annotations:
     def list_splits(self, photos_by_split: Mapping[str, Collection[str]], file: str) -> None:
         """Splits that the labels list, which override folders' names. A photo in two goes to the one judged last."""
         train, val, test = (set(photos_by_split.get(split, ())) for split in tables.SPLITS)
+        if val == test:  # many a `data.yaml` names one folder for both
+            test = set()
         if train and train == val:
             message = f"train and val list the same {len(train):,} photos, so val is dealt from them afresh"
             self.report(file, None, "same_splits", "repaired", message)
@@ -267,6 +269,7 @@ class Annotations:
             for folder in set(map(os.path.dirname, self._handle_by_photo))
             for ancestor in (folder, *Path(folder).parents)
         }
+        labelled_splits = {self._listed_splits.get(photo) for photo in self._handle_by_photo} - {None}
         unlabelled: Counter[str] = Counter()
         for photo in self.listing.photos if self._handle_by_photo else ():
             if photo in self._handle_by_photo or photo in self._unfinished:
@@ -274,7 +277,8 @@ class Annotations:
             top = photo
             while (parent := os.path.dirname(top)) not in labelled_folders:
                 top = parent
-            if top != photo and os.path.basename(top) != stem(photo):  # a folder for each photo is no collection
+            is_apart = top != photo and os.path.basename(top) != stem(photo)  # a folder for each photo is no collection
+            if is_apart and self._listed_splits.get(photo) not in labelled_splits:
                 unlabelled[top] += 1
             elif as_background:
                 split = self._split_of(photo)

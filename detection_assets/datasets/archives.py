@@ -27,14 +27,17 @@ def unpack(archive: Path, folder: Path) -> None:
     try:
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
-                for member in zipped.infolist():
+                members = [member for member in zipped.infolist() if member.filename != "/"]  # Dropbox lists its root
+                for member in members:
                     member.filename = member.filename.replace("\\", "/")  # as PowerShell writes them
-                _check(((member.filename, member.file_size) for member in zipped.infolist()), archive, folder)
-                zipped.extractall(folder, zipped.infolist())
+                _check(((member.filename, member.file_size) for member in members), archive, folder)
+                zipped.extractall(folder, members)
         else:
             with tarfile.open(archive) as tar:
                 _check(((member.name, member.size) for member in tar), archive, folder)
                 tar.extractall(folder, filter="data")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{archive} has a name that is not UTF-8, {error.object!r}. Unpack it yourself.") from None
     except _FAULTS as error:
         raise UserError(f"{archive} cannot be unpacked: {error}.") from None
 

@@ -59,7 +59,9 @@ def read_boxes_as(
         likely = [prescribed if fits[prescribed] >= 0.5 else max(fits, key=fits.__getitem__)]
     else:
         likely = _with_stated_areas(readings, sample.stated_area.to_numpy(float))
-    possible = [name for name in likely if setting or len(likely) == 1 or _inside(readings[name], frames, 0.99) >= 0.99]
+    possible = [
+        name for name in likely if setting or len(likely) == 1 or share_inside(readings[name], frames, 0.99) >= 0.99
+    ]
 
     if len(likely) == 1 or (len(possible) == 1 and (fractions or prescribed not in likely)):
         return BoxReading(prescribed, possible[0], fractions)
@@ -70,10 +72,10 @@ def read_boxes_as(
         if possible == [prescribed] or (prescribed == "xyxy" and prescribed in possible):
             return BoxReading(prescribed, prescribed, fractions)
         return BoxReading(prescribed, prescribed, True, _doubt("the boxes are fractions of the image", possible))
-    if len(sample) >= _ENOUGH and possible and _inside(readings[prescribed], frames, 0.9) < 0.8:
+    if len(sample) >= _ENOUGH and possible and share_inside(readings[prescribed], frames, 0.9) < 0.8:
         return BoxReading(prescribed, prescribed, doubt=_doubt("many boxes do not fit their images", possible))
     too_large = sample.stated_area.between(2 * box_area(readings[prescribed]), 0.99 * box_area(frames))
-    if len(sample) >= _ENOUGH and too_large.mean() > 0.8:
+    if len(sample) >= _ENOUGH and too_large.mean() > 0.8 and sample.stated_area.nunique() > 1:  # else a placeholder
         return BoxReading(prescribed, prescribed, doubt=_doubt("most boxes are far smaller than their `area`", []))
     return BoxReading(prescribed, prescribed)
 
@@ -85,7 +87,7 @@ def _with_stated_areas(readings: dict[BoxFormat, np.ndarray], areas: np.ndarray)
     return exact if exact == ["xyxy"] and len(areas) >= _ENOUGH else list(readings)
 
 
-def _inside(boxes: np.ndarray, frames: np.ndarray, least: float) -> float:
+def share_inside(boxes: np.ndarray, frames: np.ndarray, least: float) -> float:
     """The share of boxes with at least that much of their area in their images, give or take a pixel."""
     ordered = (boxes[:, 2:] >= boxes[:, :2]).all(axis=1)
     shown = box_iou(boxes, frames + np.array([-1, -1, 1, 1]), of_first=True)
@@ -96,7 +98,10 @@ def _doubt(finding: str, possible: list[BoxFormat]) -> str:
     guesses = " or ".join(f"{_MEANINGS[name]} (`box_format: {name}`)" for name in possible)
     if guesses:
         return f"{finding}, and their numbers may be {guesses}."
-    return f"{finding}. Were they measured on images of another size? If they are right, set `box_format`."
+    return (
+        f"{finding}. Were they measured on images of another size? If the boxes are right, set `box_format`; "
+        "and if the masks are mere placeholders, give each model `masks: false`."
+    )
 
 
 def _scales(labels: pd.DataFrame) -> np.ndarray:

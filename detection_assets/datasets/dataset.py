@@ -11,7 +11,7 @@ LabelIds = dict[str, int | str | None]  # every name in order, with the id that 
 
 
 class Dialect(BaseModel):
-    """What a writer needs, to answer in the form that the labels had."""
+    """The form that the labels had, in which predictions are written and read."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -19,6 +19,7 @@ class Dialect(BaseModel):
     id_has_suffix: bool = False
     rle_order: Literal["column", "row"] | None = None
     competition: str | None = None
+    counts_from_0: bool = False  # the classes' ids are only their places, as in YOLO
 
 
 @dataclass(frozen=True)

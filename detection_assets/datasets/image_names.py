@@ -19,9 +19,11 @@ class ImageNames:
         self._preferred = set(images.image_id[images.split == split]) if split else set()
         self._paths = dict(zip(ids, images.path.fillna(images.image_id).tolist(), strict=True))
         self._by_stem = defaultdict(list)
+        self._by_number = defaultdict(list)  # Ultralytics gives `000042.jpg` the id 42
         self._by_own_id = defaultdict(list)  # an id that two splits use is led by a folder
         for image_id, path in self._paths.items():
             self._by_stem[photo_key(path)].append(image_id)
+            self._by_number[photo_key(path).lstrip("0")].append(image_id)
             self._by_own_id[image_id.rpartition("/")[2]].append(image_id)
 
     def are_ids(self, references: Collection[str], *, expected: bool, all_known: bool = True) -> bool:
@@ -39,7 +41,10 @@ class ImageNames:
         if by_id and not reference.lower().endswith(IMAGE_SUFFIXES):  # a file's name is never a mere id
             candidates = self._by_own_id.get(reference, [])
         else:
-            candidates = self._by_stem.get(photo_key(reference), [])
+            # A name with a suffix may itself be a stem, as in `a.jpg.png`.
+            candidates = self._by_stem.get(photo_key(f"{reference}.png")) or self._by_stem.get(photo_key(reference), [])
+            if not candidates and reference.isdecimal():
+                candidates = self._by_number.get(reference.lstrip("0"), [])
         if len(candidates) < 2:
             return candidates
         *folders, name = reference.replace("\\", "/").split("/")

@@ -90,13 +90,13 @@ class Listing:
             folders[folder_of(file)].append(file)
         return [[file for folder in group for file in folders[folder]] for group in self.across_splits(folders)]
 
-    def nested_sets(self, files: Iterable[str], holder: str) -> list[list[str]]:
-        """As `folders_across_splits`, where all that lies under a folder named `holder` counts as lying in it."""
+    def nested_sets(self, files: Iterable[str], *holders: str) -> list[list[str]]:
+        """As `folders_across_splits`, where all that lies under a folder named in `holders` counts as lying in it."""
         folders = defaultdict(list)
         for file in files:
             parts = folder_of(file).split(os.sep)
             levels = range(self.root.count(os.sep), len(parts))
-            last = max((level for level in levels if parts[level].lower() == holder), default=len(parts))
+            last = max((level for level in levels if parts[level].lower() in holders), default=len(parts))
             folders[os.sep.join(parts[: last + 1])].append(file)
         return [[file for folder in group for file in folders[folder]] for group in self.across_splits(folders)]
 
@@ -128,7 +128,12 @@ def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | N
     files = scan(root, skip)
     image_root = root
     image_files = _media(files)
-    if _is_part_of_a_layout(root, image_files):
+    own_photos = root.parent.with_name("images") / root.name if root.parent.name == "labels" else None
+    if own_photos and own_photos.is_dir() and not image_files:  # one split of YOLO's layout
+        image_root = root.parents[1]
+        image_files = _media(scan(own_photos, skip))
+        files += with_suffix(sorted(map(str, image_root.iterdir())), ".yaml", ".yml", ".names", "classes.txt")
+    elif _is_part_of_a_layout(root, image_files):
         image_root = root.parent
         around = scan(root.parent, skip)
         image_files = _media(around)

@@ -1,10 +1,13 @@
-"""Telling masks and previews from photos, by their paths."""
+"""Telling masks and previews from photos."""
 
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
+from detection_assets.datasets.images import UnreadableImage, load_image
 from detection_assets.datasets.paths import PHOTO_FOLDER, SPLIT_WORD, folded, folder_of, stem
 
 MASK_FOLDER = re.compile(r"masks?(?![a-z])|^instances?$|^segmentation(class|object)(png|aug)?$")
@@ -14,7 +17,7 @@ PREVIEW_FOLDER = re.compile(r"visuali[sz]ation|preview|overlay|thumbnail")
 
 _ROLES = r"(images?|img|photo|rgb|raw|sat|masks?|instances?|labels?|gt|seg|segmentation|annotations?)"
 _ROLE = re.compile(rf"^{_ROLES}[ _.-]?(?![a-z])|[ _.-]?(?<![a-z]){_ROLES}$")
-_MASK_NAME = re.compile(r"[_.-]mask$")
+_MASK_NAME = re.compile(r"[_.-]mask([_-]\d+)?$")
 _LOSSLESS = (".png", ".tif", ".tiff", ".bmp")
 
 
@@ -35,7 +38,7 @@ def pair_masks(images: Iterable[str], photos: list[str], relative: Callable[[str
     for file, home in homes.items():
         own = folded(stem(file))
         folders = folded(relative(file)).split(os.sep)[-2:-4:-1]  # a photo may have a folder of its own
-        names = (*folders, own, _ROLE.sub("", own, count=1), by_key.get(_without_role(own)))
+        names = (*folders, own, _MASK_NAME.sub("", own), _ROLE.sub("", own, count=1), by_key.get(_without_role(own)))
         owners[file] = next((name for name in names if name in photo_stems), None) or own
         if owners[file] in photo_stems:
             paired_homes.add(home)
@@ -78,13 +81,24 @@ def _mask_homes(images: Iterable[str], relative: Callable[[str], str]) -> dict[s
             home = parent
         else:
             home = ""
-        # JPEGs in `with_mask` are photos.
+        # JPEGs in `with_mask` are photos, and so may be those in `mask`.
         takes_jpegs = home and SPLIT_WORD.sub("", name_of(home)).strip(" _-") in ("mask", "masks")
+        takes_jpegs = takes_jpegs and (files[0].lower().endswith(_LOSSLESS) or _is_flat(files[0]))
         for file in files:
             lossless = file.lower().endswith(_LOSSLESS)
             if takes_jpegs or (lossless and (home or _MASK_NAME.search(stem(file).lower()))):
                 homes[file] = home
     return homes
+
+
+def _is_flat(file: str) -> bool:
+    """Whether a few shades fill it, as they fill a mask and no photo."""
+    try:
+        pixels, _ = load_image(file, 256)
+    except UnreadableImage:
+        return True
+    counts = np.bincount((pixels.mean(axis=2) // 8).astype(int).ravel())
+    return bool(np.sort(counts)[-4:].sum() > 0.8 * counts.sum())
 
 
 def _without_role(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -45,7 +46,7 @@ class PhotoIndex:
         name = folded(reference.replace("\\", "/").rpartition("/")[2])
         # A name with a suffix may itself be a stem, as in `a.jpg.png`.
         candidates = self._by_stem.get(name) or self._by_stem.get(photo_key(name))
-        candidates = candidates or self._by_plain_stem.get(photo_key(unquote(name)), [])
+        candidates = candidates or self._by_plain_stem.get(_plain(photo_key(unquote(name))), [])
         if len(candidates) < 2:
             return candidates
         split = split_named(self._listing.relative(label_file))
@@ -77,11 +78,16 @@ class PhotoIndex:
 
     @cached_property
     def _by_plain_stem(self) -> dict[str, list[str]]:
-        """Without URL encoding or outer spaces, which a name may have on one side only."""
+        """A name may be encoded, or have been tidied by a server, on one side only."""
         photos: dict[str, list[str]] = defaultdict(list)
         for name, same in self._by_stem.items():
-            photos[folded(unquote(name)).strip()] += same
+            photos[_plain(folded(unquote(name)))] += same
         return photos
+
+
+def _plain(name: str) -> str:
+    """As web tools store an upload: `my photo (1)` becomes `my_photo_1`."""
+    return re.sub(r"[()\[\],'&+#]", "", name.strip().replace(" ", "_"))
 
 
 def list_images(places: Iterable[Path]) -> pd.DataFrame:

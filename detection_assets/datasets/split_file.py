@@ -12,8 +12,8 @@ from detection_assets.datasets.text import Columns, cells_by_role, column_key, c
 from detection_assets.errors import UserError
 
 _HEADINGS = {
-    "image": ("imageid", "filename", "image", "file", "path", "id"),
-    "split": ("split",),
+    "image": ("imageid", "filename", "imagename", "imagepath", "image", "file", "path", "id"),
+    "split": ("split", "subset"),
     "hash": ("contenthash",),
 }
 

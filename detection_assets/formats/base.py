@@ -22,6 +22,7 @@ from detection_assets.store.files import HashedFile
 
 SOLE_CLASS = "object"  # where the labels name none
 NO_CLASS_ATTRIBUTE = "none"  # the value of `class_attribute` that says so
+NO_CLASS = re.compile(r"_*(background|bg|void|unlabell?ed|none)_*", re.IGNORECASE)  # names that lists give the ground
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,11 @@ def own_photo(file: str, written: str, label_stems: Collection[str], into: Annot
     name = stem(file)
     only_lead = photo_key(written) not in label_stems and not into.photos.find(name, file)
     agrees = photo_key(written) == photo_key(f"{name}.png")
-    # Its folders are those of the machine that it was labelled on.
-    written = written.replace("\\", "/").rpartition("/")[2]
+    written = written.replace("\\", "/")
+    beside = os.path.normpath(os.path.join(os.path.dirname(file), written))
+    if agrees and into.photos.find(beside, file) == [beside]:
+        return beside
+    written = written.rpartition("/")[2]  # its folders are those of the machine that it was labelled on
     return written if (agrees or only_lead) and into.photos.find(written, file) else name
 
 

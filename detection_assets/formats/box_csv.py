@@ -30,8 +30,20 @@ from detection_assets.settings.datasets import BoxFormat
 
 # Each column's headings, best first.
 _HEADINGS = {
-    "image": ("filename", "imagename", "imagepath", "imageid", "image", "img", "file", "path", "id"),
-    "class": ("classname", "class", "labelname", "label", "categoryname", "category", "classid", "categoryid"),
+    "image": ("filename", "imagename", "imagepath", "imageid", "image", "img", "file", "path", "frame", "id"),
+    "class": (
+        "classname",
+        "class",
+        "labelname",
+        "label",
+        "labels",
+        "categoryname",
+        "category",
+        "celltype",
+        "name",
+        "classid",
+        "categoryid",
+    ),
     "x1": ("xmin", "x1"),
     "y1": ("ymin", "y1"),
     "x2": ("xmax", "x2"),
@@ -46,7 +58,7 @@ _HEADINGS = {
     "height": ("imageheight", "height"),
     "crowd": ("isgroupof", "iscrowd"),
     "rotation": ("rotation",),
-    "split": ("split",),
+    "split": ("split", "subset"),
 }
 _LAYOUTS: dict[tuple[str, ...], BoxFormat] = {
     ("x1", "y1", "x2", "y2"): "xyxy",
@@ -65,7 +77,8 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     descriptions = list(filter(_is_descriptions, with_suffix(listing.files, ".csv")))
     # Open Images gives only its train file a version's prefix.
     groups = listing.across_splits(files, ignoring=r"oidv\d-")
-    return [LabelSet("box_csv", group, group + descriptions) for group in groups]
+    made_from_voc = bool(with_suffix(listing.files, ".xml"))  # as TensorFlow's tutorials do
+    return [LabelSet("box_csv", group, group + descriptions, last_resort=made_from_voc) for group in groups]
 
 
 def read(files: list[str], into: Annotations) -> None:
@@ -82,6 +95,9 @@ def _is_descriptions(path: str) -> bool:
 
 def _columns(header: list[str]) -> Columns:
     columns = columns_by_role(header, _HEADINGS)
+    if {"x1", "y1"} <= set(columns) and "x2" not in columns:
+        columns["x"] = columns.pop("x1")
+        columns["y"] = columns.pop("y1")
     if {"x", "y", "width", "height"} <= set(columns) and "w" not in columns:  # here they are the box's
         columns["w"] = columns.pop("width")
         columns["h"] = columns.pop("height")
@@ -98,7 +114,7 @@ def _read_file(file: str, names: dict[str, str], into: Annotations) -> None:
     roles = next(roles for roles in _LAYOUTS if set(roles) <= set(columns))
     into.box_format = _LAYOUTS[roles]
     into.lists_only_positives = keys == _WHEAT_2020
-    relative = {"imageid", "labelname", "xmin"} <= set(keys)  # Open Images
+    relative = {"ImageID", "LabelName", "XMin"} <= set(header)  # Open Images
     split = split_named(into.listing.relative(file))
     handles: dict[str, int] = {}
     for line, cells in rows:
@@ -106,11 +122,12 @@ def _read_file(file: str, names: dict[str, str], into: Annotations) -> None:
         if not row["image"]:
             into.drop(None, file, line, "bad_row", "the row names no image")
             continue
-        if row["image"] not in handles:
-            size = pixel_count(row.get("width")), pixel_count(row.get("height"))
-            row_split = split_named(row.get("split", "")) or split
-            handles[row["image"]] = into.image(row["image"], file, line, size=size, split=row_split)
-        image = handles[row["image"]]
+        row_split = split_named(row.get("split", ""))
+        # Each split's folder may have a photo of that name.
+        reference = f"{row['split']}/{row['image']}" if row_split else row["image"]
+        if reference not in handles:
+            handles[reference] = into.image(reference, file, line, size=_image_size(row), split=row_split or split)
+        image = handles[reference]
         if any(cells[len(header) :]):
             into.drop(image, file, line, "bad_row", f"the row has {len(cells)} cells, and the header {len(header)}")
             continue
@@ -135,6 +152,13 @@ def _read_file(file: str, names: dict[str, str], into: Annotations) -> None:
                 relative=relative,
                 is_crowd=row.get("crowd", "").lower() in ("1", "1.0", "true"),
             )
+
+
+def _image_size(row: dict[str, str]) -> tuple[int, int]:
+    """0 where there is none, or where `width` and `height` are plainly the box's."""
+    width, height, x1, y1, x2, y2 = (pixel_count(row.get(role)) for role in ("width", "height", "x1", "y1", "x2", "y2"))
+    is_the_boxes = abs(x2 - x1 - width) <= 1 and abs(y2 - y1 - height) <= 1
+    return (0, 0) if is_the_boxes else (width, height)
 
 
 def _with_class(columns: Columns, header: list[str], setting: str | None, file: str) -> Columns:

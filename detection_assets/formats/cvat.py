@@ -60,13 +60,20 @@ def read(files: list[str], into: Annotations) -> None:
             for label in labels
             for attribute in label.iterfind("attributes/attribute")
         }
+        begun = {element.get("subset", "") for element in root.iterfind("image") if len(element)}
         for element in root.iterfind("image"):
             name = element.get("name", "")
             subset = element.get("subset", "")
+            # A project's photos lie in a folder for each subset.
+            reference = f"{subset}/{name}" if subset else name
+            if begun and subset not in begun:
+                into.unfinished(
+                    reference, file, None, f"nothing is drawn in the subset {subset}, so {name} is set aside"
+                )
+                continue
             size = pixel_count(element.get("width")), pixel_count(element.get("height"))
             split = split_named(subset) or split_named(into.listing.relative(file))
-            # A project's photos lie in a folder for each subset.
-            image = into.image(f"{subset}/{name}" if subset else name, file, size=size, split=split)
+            image = into.image(reference, file, size=size, split=split, once=True)
             drawn = [child for child in element if child.tag != "tag"]
             shapes = parse_shapes(drawn, partial(_shape, size=size, input_types=input_types), image, file, name, into)
             add_shapes(shapes, image, file, size, into)

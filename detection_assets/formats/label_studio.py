@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -48,6 +48,7 @@ class _Region:
     value: dict[str, Any] = field(default_factory=dict)
     choices: list[str] = field(default_factory=list)
     size: Size = (0, 0)
+    target: str = ""  # the name of what it is drawn on
 
 
 def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
@@ -66,7 +67,7 @@ def read(files: list[str], into: Annotations) -> None:
         document = read_json(file)
         try:
             tasks = [(task, _regions(task)) for task in (document if isinstance(document, list) else [document])]
-            references = [_photo(task, file, into) for task, _ in tasks]
+            references = [_photo(task, regions or [], file, into) for task, regions in tasks]
         except MALFORMED as error:
             raise UnreadableFile(file, f"it is not a list of tasks with `data` and `annotations`: {error!r}") from None
         has_choices = any(region.choices for _, regions in tasks for region in regions or ())
@@ -84,9 +85,16 @@ def read(files: list[str], into: Annotations) -> None:
             add_shapes(shapes, image, file, size, into)
 
 
-def _photo(task: dict[str, Any], file: str, into: Annotations) -> str:
+def _photo(task: dict[str, Any], regions: list[_Region], file: str, into: Annotations) -> str:
     """The path in a task's URL. An uploaded file's name gains a prefix, which the user's own copy lacks."""
-    urls = [value for value in task.get("data", task).values() if isinstance(value, str)]
+    data = task.get("data", task)
+    targets = {region.target for region in regions if region.target in data}
+    if len(targets) > 1 or any(
+        isinstance(value, list) and with_suffix(map(str, value), *IMAGE_SUFFIXES) for value in data.values()
+    ):
+        raise UnreadableFile(file, "tasks with several images each are not read")
+    keys = sorted(data, key=lambda key: (key not in targets, key != "image"))
+    urls = [data[key] for key in keys if isinstance(data[key], str)]
     paths = [unquote(url.partition("?d=")[2] or url.partition("?")[0]).replace("\\", "/") for url in urls]
     path = next(iter(with_suffix(paths, *IMAGE_SUFFIXES) or paths), "")
     return path if into.photos.find(path, file) else _UPLOAD_PREFIX.sub("", path, count=1)
@@ -98,30 +106,56 @@ def _finished(task: dict[str, Any]) -> list[dict[str, Any]]:
     return [each for each in annotations if not (each.get("was_cancelled") or each.get("skipped"))]
 
 
-def _regions(task: dict[str, Any]) -> list[_Region] | None:
-    """None if nobody has finished the task."""
-    if "data" not in task:  # JSON-MIN lists values under each control's name, and shows no sign of a cancelled task
-        lists = [value for value in task.values() if isinstance(value, list)]
-        values = [value for listed in lists for value in listed if isinstance(value, dict)]
-        return [_Region(value, size=_size(value)) for value in values if _GEOMETRY_KEYS & value.keys()] or None
+def _results(task: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Of the annotation that counts. None if nobody has finished the task."""
+    if "data" not in task:
+        return _results_of_json_min(task) or None  # which shows no sign of a cancelled task
     if not (annotations := _finished(task)):
         return None
     chosen = max(
         reversed(annotations),
         key=lambda each: (bool(each.get("ground_truth")), str(each.get("updated_at") or each.get("created_at") or "")),
     )
+    return chosen.get("result") or []
+
+
+def _results_of_json_min(task: dict[str, Any]) -> list[dict[str, Any]]:
+    """It lists values under each control's name, without ids. A region's values have the same geometry."""
+    results = []
+    for values in (value for value in task.values() if isinstance(value, list)):
+        seen: Counter[str] = Counter()
+        for value in values:
+            if isinstance(value, dict) and _GEOMETRY_KEYS & value.keys():
+                geometry = repr([value.get(key) for key in (*sorted(_GEOMETRY_KEYS), "y", "width", "height")])
+                seen[geometry] += 1
+                results.append(value | {"id": f"{geometry} {seen[geometry]}", "value": value})
+    return results
+
+
+def _regions(task: dict[str, Any]) -> list[_Region] | None:
+    if (results := _results(task)) is None:
+        return None
     regions: dict[Any, _Region] = defaultdict(_Region)
-    for position, result in enumerate(chosen.get("result") or []):
+    for position, result in enumerate(results):
         value = result.get("value") or {}
         key = str(result.get("id", position))
         # Scripts that import predictions may give all their regions one id.
         if any(regions[key].value.get(name, value[name]) != value[name] for name in _GEOMETRY_KEYS & value.keys()):
             key = f"{key} {position}"
         region = regions[key]
+        if _class_names(region.value) and isinstance(value.get("labels"), list):  # a second control's are attributes
+            value = {"choices": value["labels"]}
         region.value |= value
         region.choices += map(str, value.get("choices") or [])
         region.size = max(region.size, _size(result))
+        region.target = str(result.get("to_name"))
     return [region for region in regions.values() if _GEOMETRY_KEYS & region.value.keys()]
+
+
+def _class_names(value: dict[str, Any]) -> list[Any]:
+    """What each control of classes holds. Of a taxonomy, the leaves count."""
+    labels = [names for key, names in value.items() if key.endswith("labels")]
+    return labels or [[path[-1] for path in value[key]] for key in value.keys() & {"taxonomy"}]
 
 
 def _size(record: dict[str, Any]) -> Size:
@@ -139,7 +173,7 @@ def _shape(region: _Region, has_choices: bool) -> Shape:
     def in_pixels(x_key: str, y_key: str) -> list[float]:
         return (numbers([str(value[x_key]), str(value[y_key])]) * percent).tolist()
 
-    labels = [names for key, names in value.items() if key.endswith("labels")]
+    labels = _class_names(value)
     names = [str(name) for listed in labels for name in listed] if labels else [SOLE_CLASS]
     if len(set(names)) > 1:
         raise ValueError(f"it has several classes: {', '.join(names)}")
@@ -164,7 +198,7 @@ def _shape(region: _Region, has_choices: bool) -> Shape:
 def write(dataset: Dataset, folder: Path) -> list[str]:
     tasks = []
     for image, copy, objects in copy_photos(dataset, folder / "images", by_split=True):
-        results = [result for instance in objects for result in _results(instance, image)]
+        results = [result for instance in objects for result in _written(instance, image)]
         url = _LOCAL_FILES + quote(copy.relative_to(folder).as_posix())
         tasks.append({"data": {"image": url}, "annotations": [{"was_cancelled": False, "result": results}]})
     (folder / "tasks.json").write_text(json.dumps(tasks), encoding="utf-8")
@@ -172,7 +206,7 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
     return cannot_hold(dataset, "crowd flags", "difficult flags")
 
 
-def _results(instance: Any, image: Any) -> list[dict[str, Any]]:
+def _written(instance: Any, image: Any) -> list[dict[str, Any]]:
     geometry: dict[str, Any]
     if isinstance(instance.rle, str):
         control = "brush"

@@ -15,12 +15,14 @@ from detection_assets.formats.shapes import (
     Shape,
     Size,
     add_shapes,
+    as_mask,
     as_points,
     embedded_mask,
     parse_shapes,
     placed,
 )
 from detection_assets.formats.signatures import identify
+from detection_assets.geometry import rle
 from detection_assets.geometry.rings import ellipse, envelope
 
 _IGNORE = "__ignore__"
@@ -40,7 +42,9 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     ]
     photo_folders = set(map(folder_of, listing.photos))
     beside_photos = [file for file in files if folder_of(file) in photo_folders]
-    apart = listing.folders_across_splits(file for file in files if folder_of(file) not in photo_folders)
+    apart = listing.nested_sets(
+        (file for file in files if folder_of(file) not in photo_folders), "labels", "annotations"
+    )
     return [LabelSet("labelme", folders_of(group), group) for group in [beside_photos, *apart] if group]
 
 
@@ -59,6 +63,10 @@ def read(files: list[str], into: Annotations) -> None:
         reference = own_photo(file, str(document.get("imagePath") or ""), stems, into)
         image = into.image(reference, file, size=size, split=split)
         shapes = parse_shapes(document["shapes"], partial(_shape, size=size), image, file, stem(file), into)
+        try:
+            _cut_holes(shapes, size)
+        except ValueError as error:
+            into.set_aside(image, "bad_shape", f"a `{_BACKGROUND}` shape cannot be cut out: {error}")
         objects = [shape for shape in shapes if shape.class_name not in (_IGNORE, _BACKGROUND)]
         ignored = [shape for shape in shapes if shape.class_name == _IGNORE]
         if ignored and not objects:
@@ -67,6 +75,15 @@ def read(files: list[str], into: Annotations) -> None:
         classes = dict.fromkeys(shape.class_name for shape in objects)
         regions = [replace(shape, class_name=name, group=None, is_crowd=True) for shape in ignored for name in classes]
         add_shapes(objects + regions, image, file, size, into)
+
+
+def _cut_holes(shapes: list[Shape], size: Size) -> None:
+    """In place. LabelMe paints in order, so background erases the masks that were drawn before it."""
+    for position, hole in enumerate(shapes):
+        for shape in shapes[:position] if hole.class_name == _BACKGROUND else ():
+            if not shape.box:
+                shape.mask = rle.without(as_mask(shape, size), as_mask(hole, size), size[1], size[0])
+                shape.ring = None
 
 
 def _shape(record: dict[str, Any], size: Size) -> Shape:

@@ -1,5 +1,6 @@
 """A mask image as a map of values, however it was saved, and the names of those values."""
 
+import os
 import re
 from typing import NamedTuple
 
@@ -9,14 +10,14 @@ from PIL import Image, ImageOps
 from detection_assets.datasets.images import open_image
 from detection_assets.datasets.limits import MAX_OBJECTS_AN_IMAGE
 from detection_assets.datasets.paths import stem, with_suffix
-from detection_assets.datasets.text import read_lines
+from detection_assets.datasets.text import csv_rows, read_lines
 from detection_assets.errors import UserError
+from detection_assets.formats.base import NO_CLASS
 from detection_assets.geometry import rle
 
 WHITE = 255
 _COLOUR = 1 << 24  # added to a packed colour, so that it is never a grey level or a palette's index
 _NAME_FILES = ("labelmap", "class_names", "label_names", "classes", "labels")
-_NO_CLASS = re.compile(r"_*(background|bg|void|unlabell?ed|none)_*", re.IGNORECASE)
 _JPEG_NOISE = 32
 
 
@@ -97,7 +98,11 @@ def is_soft(mask: MaskImage) -> bool:
     others = ~np.isin(corner, solid_values[np.argsort(counts)[-2:]])
     brightness = channels(corner).max(axis=0)
     middling = others & (brightness > 0.05 * peak) & (brightness < 0.95 * peak)
-    return bool(lone[middling if middling.any() else others].mean() > 0.6) if others.any() else False
+    shades = middling if middling.any() else others
+    # A shade lies beside another or its object, where a thin object has only the ground beside it.
+    ground = solid_values[counts.argmax()] if len(counts) else 0
+    graded = np.any([(beside != corner) & (beside != ground) for beside in (values[1:, :-1], values[:-1, 1:])], axis=0)
+    return bool(shades.any() and lone[shades].mean() > 0.6 and graded[shades].mean() > 0.2)
 
 
 def cut_at_half(values: np.ndarray) -> np.ndarray:
@@ -126,15 +131,21 @@ def masks_by_value(values: np.ndarray) -> dict[int, str]:
 
 
 def name_files(files: list[str]) -> list[str]:
-    return [file for file in with_suffix(files, ".txt") if stem(file).lower() in _NAME_FILES]
+    lists = [file for file in with_suffix(files, ".txt") if stem(file).lower() in _NAME_FILES]
+    return lists + with_suffix(files, f"{os.sep}_classes.csv")
 
 
 def class_names_by_value(files: list[str]) -> dict[int, str]:
-    """From CVAT's `labelmap.txt`, or a list that starts with the background: another might count from 0 or from 1."""
+    """From Roboflow's `_classes.csv`, CVAT's `labelmap.txt`, or a list that starts with the background.
+
+    Another list might count from 0 or from 1.
+    """
     for file in name_files(files):
+        if file.lower().endswith(".csv"):
+            return {int(cells[0]): cells[1] for _, cells in csv_rows(file) if cells[0].isdecimal() and cells[1:]}
         lines = [line.split(":") for line in read_lines(file) if not line.startswith("#")]
         colours = [re.fullmatch(r"(\d+), ?(\d+), ?(\d+)", fields[1]) if fields[1:] else None for fields in lines]
-        if lines and (all(colours) or _NO_CLASS.fullmatch(lines[0][0])):
+        if lines and (all(colours) or NO_CLASS.fullmatch(lines[0][0])):
             names = {index: fields[0] for index, fields in enumerate(lines)}
             by_colour = {
                 colour_value(*map(int, colour.groups())) if colour else _voc_colour(index): names[index]

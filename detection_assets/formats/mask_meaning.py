@@ -1,7 +1,7 @@
 """What the values in a set of mask images stand for, judged from a sample."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from detection_assets.store.memos import in_threads
 
 _SAMPLED_FILES = 100
 _FEW_VALUES = 4  # in a file whose values' contacts are counted
+_SKIPPED_IDS = 20  # VOC's classes
 _SHADE = 85  # levels that count as one flat colour
 _FLAT_NOISE = 8  # levels
 _FLAT_SIDE = 6  # pixels; a soft edge is narrower
@@ -56,8 +57,13 @@ def hard_values(mask: MaskImage, meaning: MaskValues | None) -> np.ndarray:
     return cut_at_half(mask.values) if soft else mask.values
 
 
-def meaning_of(files: Sequence[str], settings: LabelSettings, implied: MaskValues | None) -> Meaning:
-    """`implied` is what the files' layout says. Raises where the pixels leave two meanings."""
+def meaning_of(
+    files: Sequence[str], settings: LabelSettings, implied: MaskValues | None, named: Collection[int]
+) -> Meaning:
+    """`implied` is what the files' layout says, and `named` are the values in a list of classes.
+
+    Raises where the pixels leave two meanings.
+    """
     values = settings.mask_values or implied
     sample = files[:: -(-len(files) // _SAMPLED_FILES)]
     looks = list(filter(None, in_threads(lambda file: _look(file, settings.mask_values), sample)))
@@ -67,11 +73,13 @@ def meaning_of(files: Sequence[str], settings: LabelSettings, implied: MaskValue
             f"{example} have soft edges between more than two colours, so a pixel's value is unsure. Save them as PNG, "
             "resized by nearest neighbour. Or set `mask_values: binary`, to cut them at half their brightness."
         )
+    if not values and named and {value for look in looks for value in look.areas} - {WHITE, VOC_VOID} <= set(named):
+        values = "classes"
     if settings.mask_background is not None:
         background = list(map(named_value, settings.mask_background))
     else:
         ground = _ground(looks, example)
-        background = [ground, *_voids(looks, ground)]
+        background = [ground, *_voids(looks, ground, named)]
         if not values and (rim := _rim(looks, background)) is not None:
             raise UserError(
                 f"{example} have the value {value_name(rim)} all around their other values. If it is a rim, set "
@@ -129,7 +137,7 @@ def _ground(looks: list[_Look], example: str) -> int:
     if value == 0 or share <= 0.5 or (0 in areas and areas[value] <= areas.total() / 2):
         return 0
     in_most_files = np.mean([look.border.most_common(1)[0][0] == value for look in looks]) >= 0.8
-    if 0 not in areas or (share >= 0.75 and in_most_files and (value == WHITE or len(areas) == 2)):
+    if 0 not in areas or (share >= 0.9 and in_most_files and (value == WHITE or len(areas) == 2)):
         return value
     raise UserError(
         f"{example} are mostly {value_name(value)}, even along their borders. "
@@ -137,11 +145,12 @@ def _ground(looks: list[_Look], example: str) -> int:
     )
 
 
-def _voids(looks: list[_Look], ground: int) -> list[int]:
+def _voids(looks: list[_Look], ground: int, named: Collection[int]) -> list[int]:
     """As in Pascal VOC, 255 beside small ids marks pixels that nobody labelled."""
     others = {value for look in looks for value in look.areas} - {ground, WHITE}
     together = [look for look in looks if WHITE in look.areas and others & look.areas.keys()]
-    white_is_void = ground != WHITE and together and (together[0].indexed or max(others) < WHITE // 4)
+    are_ids = max(others, default=0) < min(2 * len(others) + _SKIPPED_IDS, WHITE - 1)  # and not shades of grey
+    white_is_void = WHITE not in (ground, *named) and together and (together[0].indexed or are_ids)
     return [WHITE] * bool(white_is_void) + [VOC_VOID] * (VOC_VOID in others)
 
 
@@ -171,7 +180,7 @@ def _inferred(looks: list[_Look], background: list[int], example: str) -> Meanin
     count_up = np.mean([values == set(ranked[: len(values)]) for values in files]) >= 0.9
     recur = len(frequency) <= frequency.total() / 2
     values_a_file = frequency.total() / len(files)
-    if in_pieces >= 0.4 or (recur and not count_up and (in_pieces >= 0.25 or values_a_file <= 3)):
+    if in_pieces >= 0.4 or (recur and not count_up and (in_pieces >= 0.25 or values_a_file <= 1.5)):
         return Meaning("classes", background)
     if in_pieces < 0.25 and (count_up or not recur or values_a_file > 8):
         return Meaning("instances", background, certain=not recur or len(frequency) > 8)

@@ -24,7 +24,8 @@ def read(files: list[str], into: Annotations) -> None:
     for file in files:
         into.report(file, None, "model_labels", "noted", "these labels are a model's detections, whatever their scores")
         results = result_files.read_results(Path(file))
-        rows = results.rows.reindex(columns=["photo", "class_name", *XYXY, "mask_kind", "mask", "attributes"])
+        rows = results.rows if "photo" in results.rows else results.rows.rename(columns={"image_id": "photo"})
+        rows = rows.reindex(columns=["photo", "class_name", *XYXY, "mask_kind", "mask", "attributes"])
         rows = rows.astype(object).where(pd.notna(rows), None)
         has_attributes = any(rows.attributes)
         for line, row in enumerate(rows.itertuples(index=False), 1):

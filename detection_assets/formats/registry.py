@@ -5,6 +5,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from detection_assets.datasets.archives import is_archive
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.listing import Listing
 from detection_assets.datasets.mask_files import MASK_FOLDER
@@ -90,6 +91,8 @@ def _why_none(path: Path, listing: Listing, chosen: str | None, only: str | None
     formats = f"The formats that are read: {', '.join(readers())}."
     if not only and (unread := unread_format([chosen] if chosen else listing.files)):
         return f"{unread[0]} looks like {unread[1]}. That format is not read. {formats}"
+    if not chosen and (archive := next((file for file in listing.files if is_archive(Path(file))), None)):
+        return f"No labels were recognised in {path}. If they are in {archive}, give that as the path, or unpack it."
     masks = [file for file in with_suffix(listing.files, ".png") if MASK_FOLDER.search(folder_name(file))]
     if masks and not chosen and only in (None, "png_masks"):
         return (

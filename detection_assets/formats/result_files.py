@@ -16,6 +16,7 @@ from detection_assets.datasets.paths import with_suffix
 from detection_assets.datasets.text import (
     Columns,
     cells_by_role,
+    column_key,
     columns_by_role,
     csv_separator,
     csv_table,
@@ -30,9 +31,9 @@ from detection_assets.geometry.boxes import XYXY
 ScoreColumn = Literal["first", "last"]
 
 _DETECTION_HEADINGS = {
-    "photo": ("path", "filename", "imageid", "image"),
+    "photo": ("path", "filename", "image", "imageid"),
     "class_name": ("classname", "class", "label"),
-    "score": ("score",),
+    "score": ("score", "confidence"),
     **{name: (name, f"{name[0]}{'min' if name[1] == '1' else 'max'}") for name in XYXY},
     "mask": ("rle",),
     "attributes": ("attributes",),
@@ -157,6 +158,8 @@ def _detection_rows(path: Path) -> pd.DataFrame:
         attributes = list(filter(None, row.get("attributes", "").split(";")))
         rows[f"line {line}"] = (row["photo"], row["class_name"], *values, row.get("mask") or None, attributes)
     detections = pd.DataFrame(list(rows.values()), list(rows), list(_DETECTION_HEADINGS))
+    if column_key(table.header[table.columns["photo"]]) == "imageid":
+        detections = detections.rename(columns={"photo": "image_id"})
     return detections.astype({"score": float}).assign(mask_kind="counts")
 
 

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from detection_assets.datasets.box_formats import share_inside
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.image_names import ImageNames
 from detection_assets.datasets.masks import decode_mask
 from detection_assets.errors import UserError
-from detection_assets.formats.base import SOLE_CLASS, as_id, as_text
+from detection_assets.formats.base import NO_CLASS, SOLE_CLASS, as_id, as_text
 from detection_assets.formats.result_files import Results, ScoreColumn, read_results
 from detection_assets.formats.submission import submitted_size
 from detection_assets.geometry import rle
-from detection_assets.geometry.boxes import XYXY
+from detection_assets.geometry.boxes import XYXY, to_xywh
+
+_ENOUGH = 10  # boxes, to judge their convention by
 
 
 def read_predictions(
@@ -26,21 +29,24 @@ def read_predictions(
     score_column: ScoreColumn | None = None,
     skip_unknown: bool = False,
     split: str | None = None,
+    numbers_are_ids: bool = False,
 ) -> pd.DataFrame:
     """`score_column` is where YOLO rows hold their score. `skip_unknown` drops unknown images and classes.
 
     An id or a name that several splits use means the image in `split`.
+    With `numbers_are_ids`, class numbers are known to be the dataset's ids.
     """
     names = ImageNames(dataset.images, split)
     results = read_results(path, score_column, lambda name: bool(names.find(name, by_id=False)))
     rows = results.rows
     if not np.isfinite(rows.score).all():
         raise UserError(f"{path}: the prediction at {rows.index[~np.isfinite(rows.score)][0]} has no finite score.")
-    matcher = _Matcher(path, dataset, skip_unknown)
+    matcher = _Matcher(path, dataset, skip_unknown, numbers_are_ids)
     rows = rows.assign(image_id=matcher.images(rows, names), class_name=matcher.classes(results))
     rows = rows.dropna(subset=["image_id", "class_name"])
     sizes = dataset.images.set_index("image_id")[["width", "height"]]
     rows = _with_geometry(rows.join(sizes, on="image_id"), dataset, path, relative=results.is_yolo)
+    _check_convention(rows, path)
     if "attributes" in rows:
         attributes = [listed or () for listed in rows.attributes]
     elif "attribute_ids" in rows:
@@ -59,6 +65,7 @@ class _Matcher:
     path: Path
     dataset: Dataset
     skip_unknown: bool
+    numbers_are_ids: bool
 
     def images(self, rows: pd.DataFrame, names: ImageNames) -> Any:
         has_names = "photo" in rows
@@ -81,26 +88,30 @@ class _Matcher:
         by_id = {as_text(key): name for name, key in self.dataset.class_ids.items() if key is not None}
         has_names = "class_name" in results.rows
         codes, written = _distinct(results.rows.class_name if has_names else results.rows.class_id)
-        if results.is_yolo:
-            by_id = self._counted_from_0(by_id, written)
+        if results.is_yolo and not self.numbers_are_ids:
+            by_id = self._ids_or_places(by_id, written, first=0)
+        elif self.dataset.dialect.counts_from_0 and not (has_names or self.numbers_are_ids):
+            by_id = self._ids_or_places(by_id, written, first=1)
         expected, other = (by_name, by_id) if has_names else (by_id, by_name)
         fits = [text in expected for text in written]
         otherwise = not all(fits) and (not any(fits) or (not self.skip_unknown and set(written) <= set(other)))
         names = other if otherwise else expected
         found = [names.get(text) or (None if text.isdecimal() else by_name.get(text.casefold())) for text in written]
-        hint = "Class numbers need labels that number their classes, or `--names`."
+        hint = "Class numbers need labels that number their classes alike, `--names` or `--first-class`."
         return self._known(found, written, "class", hint).take(codes)
 
-    def _counted_from_0(self, by_id: dict[str, str], written: list[str]) -> dict[str, str]:
-        """YOLO numbers classes by their place, where COCO's ids start at 1 and skip. A converter may keep either."""
+    def _ids_or_places(self, by_id: dict[str, str], written: list[str], first: int) -> dict[str, str]:
+        """Ultralytics numbers classes by their place: from 0 in text, and from 1 in JSON. A converter may keep ids."""
         if not all(map(str.isdecimal, by_id)):
             return by_id
-        by_place = {str(place): by_id[key] for place, key in enumerate(sorted(by_id, key=int))}
+        used = set(self.dataset.instances.class_name.unique())
+        by_id = {key: name for key, name in by_id.items() if name in used or not NO_CLASS.fullmatch(name)}
+        by_place = {str(place): by_id[key] for place, key in enumerate(sorted(by_id, key=int), first)}
         unknown_ids, unknown_places = (len(set(written) - set(names)) for names in (by_id, by_place))
         if unknown_ids == unknown_places and any(by_id.get(text) != by_place.get(text) for text in written):
             raise UserError(
-                f"The class numbers in {self.path} could be the labels' ids, or count their classes from 0. "
-                "Give the model's classes with `--names`."
+                f"The class numbers in {self.path} could be the labels' ids, or count their classes from {first}. "
+                "Give the model's classes with `--names`, or the first one's number with `--first-class`."
             )
         return by_place if unknown_places < unknown_ids else by_id
 
@@ -149,6 +160,22 @@ def _with_geometry(rows: pd.DataFrame, dataset: Dataset, path: Path, *, relative
             f"{path}: the prediction at {rows.index[bad][0]} has no mask, and no box with finite, ordered corners."
         )
     return rows.assign(**dict(zip(XYXY, boxes.T, strict=True)), rle=pd.array(masks, dtype=str))
+
+
+def _check_convention(rows: pd.DataFrame, path: Path) -> None:
+    """Boxes in another convention would give a low AP that looks like a result."""
+    boxes = rows[XYXY].to_numpy(float)
+    frames = rows[["width", "height"] * 2].to_numpy(float) * [0, 0, 1, 1]
+    if len(rows) and (np.abs(boxes) <= 2).all() and (boxes % 1).any() and (frames[:, 2:] > 8).all():
+        raise UserError(f"The boxes in {path} are fractions of their images. They must be in pixels.")
+    if (
+        len(rows) >= _ENOUGH
+        and share_inside(to_xywh(boxes), frames, 0.99) == 1
+        and share_inside(boxes, frames, 0.9) < 0.8
+    ):
+        raise UserError(
+            f"Many boxes in {path} overflow their images. A `bbox` is x, y, width, height: are these corners?"
+        )
 
 
 def coco_results(

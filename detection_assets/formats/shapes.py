@@ -13,7 +13,7 @@ from PIL import Image
 from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.limits import MAX_PIXELS
 from detection_assets.geometry import rle
-from detection_assets.geometry.rings import Box, envelope
+from detection_assets.geometry.rings import Box, envelope, rectangle
 
 Drawn = TypeVar("Drawn")
 Size = tuple[int, int]  # width, height
@@ -74,6 +74,9 @@ def add_shapes(shapes: Sequence[Shape], image: int, file: str, size: Size, into:
         boxes = [part.box for part in parts if part.box]
         rings = [part.ring for part in parts if part.ring is not None]
         masks = [part.mask for part in parts if part.mask]
+        if len(boxes) > 1:
+            message = f"{len(boxes)} boxes of one class and group are one {first.class_name}"
+            into.report(file, first.number, "grouped_boxes", "noted", message)
         if masks and rings:
             try:
                 masks.append(rle.from_polygons(rings, size[1], size[0]))
@@ -93,6 +96,12 @@ def add_shapes(shapes: Sequence[Shape], image: int, file: str, size: Size, into:
             is_crowd=first.is_crowd,
             is_difficult=first.is_difficult,
         )
+
+
+def as_mask(shape: Shape, size: Size) -> str:
+    width, height = checked_size(size)
+    ring = rectangle(shape.box) if shape.box else shape.ring
+    return str(shape.mask) if ring is None else rle.from_polygons([ring], height, width)
 
 
 def as_points(values: object) -> np.ndarray:

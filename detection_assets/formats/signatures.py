@@ -59,6 +59,7 @@ _NOT_READ = (
     _Signature("CVAT XML for video", _XML, (b"<annotations", b"<track ")),
     _Signature("the LabelMe web tool's XML", _XML, (b"<annotation", b"<pt>", b"<imagesize")),
     _Signature("KITTI tracklets", _XML, (b"<tracklets",)),
+    _Signature("a 7z or RAR archive", (".7z", ".rar")),
     _Signature("TFRecord", (".tfrecord", ".record")),
     _Signature("NIfTI", (".nii", ".nii.gz")),
     _Signature("the UW-Madison GI Tract CSV", (".csv",), (b"id,class,segmentation", b"_slice_")),

@@ -1,6 +1,7 @@
 """The VGG Image Annotator, versions 1 and 2: a project, or its regions as JSON or CSV."""
 
 import math
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -88,8 +89,12 @@ def _class_key(regions: list[Any], setting: str | None, file: str) -> str | None
     if setting == NO_CLASS_ATTRIBUTE:
         return None
     attributes = (region.get("region_attributes") for region in regions if isinstance(region, dict))
-    keys = sorted({key for each in attributes if isinstance(each, dict) for key, value in each.items() if _text(value)})
-    named = [key for key in keys if column_key(key) in _CLASS_KEYS]
+    pairs = {(key, _text(value)) for each in attributes if isinstance(each, dict) for key, value in each.items()}
+    value_counts = Counter(key for key, text in pairs if text)
+    keys = sorted(value_counts)
+    # One that never varies, beside one that does, may only hold its default.
+    varying = [key for key in keys if value_counts[key] > 1]
+    named = [key for key in varying or keys if column_key(key) in _CLASS_KEYS]
     likely = [key for key in keys if key == setting] if setting else named or keys
     if len(likely) == 1 or not (keys or setting):
         return likely[0] if likely else None

@@ -13,7 +13,7 @@ from detection_assets.datasets.annotations import Annotations, MaskKind
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import UnreadableImage
 from detection_assets.datasets.listing import Listing
-from detection_assets.datasets.paths import folded, folder_name, folder_of, split_named, stem, with_suffix
+from detection_assets.datasets.paths import folded, folder_of, split_named, stem, with_suffix
 from detection_assets.datasets.text import UnreadableFile, read_head, read_lines, read_xml
 from detection_assets.formats.base import (
     SOLE_CLASS,
@@ -45,24 +45,42 @@ class _Object(NamedTuple):
     is_difficult: bool
 
 
+class _Place(NamedTuple):
+    """Of a file in VOC's layout."""
+
+    home: str  # which holds `Annotations` and the others
+    folder: str  # one of those, in lower case
+    name: str  # the rest, without its suffix
+
+
+def _place(file: str) -> _Place:
+    """CVAT keeps a task's subfolders inside each of VOC's folders."""
+    parts = file.split(os.sep)
+    usual = [level for level, part in enumerate(parts) if part.lower() in ("annotations", _OBJECT_MAPS, _CLASS_MAPS)]
+    level = max(usual, default=len(parts) - 2)
+    return _Place(
+        os.sep.join(parts[:level]), parts[level].lower(), folded(os.sep.join([*parts[level + 1 : -1], stem(file)]))
+    )
+
+
 def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     def is_voc(path: str) -> bool:
         head = read_head(path, 2000).lower()
         return b"<annotation" in head and b"<annotations" not in head
 
-    maps = defaultdict(list)  # by the folder that holds their folders
+    maps = defaultdict(list)
     for file in with_suffix([] if chosen else listing.files, ".png"):
-        if folder_name(file) in (_OBJECT_MAPS, _CLASS_MAPS):
-            maps[folder_of(folder_of(file))].append(file)
+        if (place := _place(file)).folder in (_OBJECT_MAPS, _CLASS_MAPS) and place.home.startswith(listing.root):
+            maps[place.home].append(file)
     maps_by_home = {
         home: files + name_files([file for file in listing.files if folder_of(file) == home])
         for home, files in maps.items()
-        if any(folder_name(file) == _OBJECT_MAPS for file in files)
+        if any(_place(file).folder == _OBJECT_MAPS for file in files)
     }
     label_sets = []
     for files in listing.nested_sets(with_suffix([chosen] if chosen else listing.files, ".xml"), "annotations"):
         if any(map(is_voc, files[:20])):
-            homes = folders_of(folders_of(files))
+            homes = sorted({_place(file).home for file in files}) if maps_by_home else []
             masks = [file for home in homes for file in maps_by_home.pop(home, [])]
             label_sets.append(LabelSet("voc", folders_of(files), files + masks + split_lists(files[0], listing.files)))
     for homes in listing.across_splits(maps_by_home):
@@ -137,7 +155,7 @@ class _Maps:
         self._names = class_names_by_value(files)
         self._numbered = numbered
         self._objects, self._classes = (
-            {self._key(file): file for file in with_suffix(files, ".png") if folder_name(file) == folder}
+            {self._key(file): file for file in with_suffix(files, ".png") if _place(file).folder == folder}
             for folder in (_OBJECT_MAPS, _CLASS_MAPS)
         )
 
@@ -154,7 +172,8 @@ class _Maps:
 
     @staticmethod
     def _key(file: str) -> tuple[str, str]:
-        return folder_of(folder_of(file)), folded(stem(file))
+        home, _, name = _place(file)
+        return home, name
 
 
 def _add(objects: list[_Object], segments: Segments | None, image: int, file: str, into: Annotations) -> None:

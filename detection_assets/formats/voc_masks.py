@@ -32,11 +32,12 @@ def read_segments(object_file: str, class_file: str | None, names: Mapping[int, 
     classes = read_mask_image(class_file)
     if classes.size != objects.size:
         raise UnreadableImage(class_file, f"its size differs from that of {object_file}")
+    no_class = [value for value in _NO_OBJECT if value != WHITE or WHITE not in names]
     class_names: list[str | None] = []
     for mask in masks:
         crop, left, top = rle.to_crop(mask, height, width)
         under = classes.values[top : top + crop.shape[0], left : left + crop.shape[1]][crop]
-        values, counts = np.unique(under[~np.isin(under, _NO_OBJECT)], return_counts=True)
+        values, counts = np.unique(under[~np.isin(under, no_class)], return_counts=True)
         if len(values):
             value = int(values[counts.argmax()])
             class_names.append(names.get(value, value_name(value) if numbered else None))

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from detection_assets.datasets.annotations import Annotations
-from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.dataset import Dataset, Dialect
 from detection_assets.datasets.images import IMAGE_SUFFIXES
 from detection_assets.datasets.paths import folded, folder_of, split_named, stem, with_suffix
 from detection_assets.datasets.photos import photo_key
@@ -21,6 +21,7 @@ from detection_assets.formats import yolo_layout
 from detection_assets.formats.base import cannot_hold, copy_photos, numbers
 from detection_assets.formats.yolo_layout import Layout
 from detection_assets.geometry.outlines import outline
+from detection_assets.geometry.rings import are_convex
 
 REVISION = 2
 
@@ -34,6 +35,7 @@ def read(files: list[str], into: Annotations) -> None:
     class_lists = yolo_layout.class_lists(layout)
     yolo_layout.list_splits(layout, into)
     into.box_format = "cxcywh"
+    into.dialect = Dialect(counts_from_0=True)
     declared = dict.fromkeys((name, int(key)) for names, _ in class_lists.values() for key, name in names.items())
     lists_agree = len(dict(declared.keys())) == len({key for _, key in declared}) == len(declared)
     into.class_ids.update({name: key if lists_agree else None for name, key in declared})
@@ -117,8 +119,8 @@ def _looks_like_pose(layout: Layout) -> bool:
     # Taken for a box, a small polygon's first two corners hold its others too, but then also the second itself.
     if in_box(sizes[:, None]).mean() < 0.5:
         return True
-    are_rectangles = points.shape[1] == 2 and np.allclose(centres + points[:, 0], sizes + points[:, 1], atol=0.01)
-    if are_rectangles or layout.configs:  # which would have a `kpt_shape`
+    # A `data.yaml` would have a `kpt_shape`.
+    if layout.configs or are_convex(np.reshape(rows, (len(rows), -1, 2))).mean() > 0.95:
         return False
     raise UserError(
         f"The rows in {layout.labels[0]} could be polygons, or boxes with keypoints. "

@@ -32,7 +32,7 @@ _SUFFIX = "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES).encode()
 _ROW = re.compile(rb"^\W*\d[\d.]*([\s,;]+-?\d*[.,]?\d[\de.-]*){4}", re.MULTILINE)
 _PHOTO_LINE = re.compile(rb"\A[^\n]*\.(%b)\s*$" % _SUFFIX, re.IGNORECASE | re.MULTILINE)
 _MAPPING_ROW = re.compile(rb"\.(%b)\W+[^\n]*\.txt\W*$" % _SUFFIX, re.IGNORECASE | re.MULTILINE)
-_NAMES_KEY = re.compile(rb"^\W*names\W*:", re.MULTILINE)
+_CONFIG_KEYS = re.compile(rb"^\W*names\W*:|\A(?=.*^nc:)(?=.*^train:)", re.MULTILINE | re.DOTALL)
 _LABELS = f"{os.sep}labels{os.sep}"
 
 
@@ -79,7 +79,7 @@ class Layout:
 
     @cached_property
     def configs(self) -> list[str]:
-        return [file for file in with_suffix(self.files, ".yaml", ".yml") if _holds(file, _NAMES_KEY)]
+        return [file for file in with_suffix(self.files, ".yaml", ".yml") if _holds(file, _CONFIG_KEYS)]
 
     @cached_property
     def mappings(self) -> list[str]:
@@ -117,6 +117,9 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     if chosen and not chosen.lower().endswith((".txt", ".csv", ".yaml", ".yml", ".names", ".labels", ".data")):
         return []
     layout = Layout(listing.files, listing.photos)
+    if inner := _own_folder([chosen] if chosen in layout.configs else layout.configs, layout.labels):
+        others = set(layout.labels) - {file for file in layout.labels if file.startswith(inner + os.sep)}
+        layout = Layout([file for file in listing.files if file not in others], listing.photos)
     helpers = [*layout.name_lists, *layout.image_lists]
     if chosen and chosen not in (*layout.mappings, *layout.configs, *helpers) and not chosen.lower().endswith(".data"):
         return []
@@ -139,6 +142,17 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     # Without photos of their own, folders of rows are somebody's predictions.
     groups = list(filter(layout.has_photos, groups)) or groups
     return [label_set(folders_of(files), files) for files in _joined(groups, layout)]
+
+
+def _own_folder(configs: list[str], labels: list[str]) -> str | None:
+    """The folder that the only `data.yaml` gives as its `path`, if that holds labels."""
+    if len(configs) != 1:
+        return None
+    try:
+        folder = os.path.normpath(os.path.join(folder_of(configs[0]), str(_read_config(configs[0]).get("path"))))
+    except UnreadableFile:  # it may not be this format's, and reading will say so if it is
+        return None
+    return folder if any(file.startswith(folder + os.sep) for file in labels) else None
 
 
 def _joined(groups: list[list[str]], layout: Layout) -> list[list[str]]:
@@ -171,8 +185,8 @@ def class_lists(layout: Layout) -> dict[str, ClassList]:
     """For each folder of labels: the list nearest above it, a `data.yaml` before another in its folder."""
     configs = {file: _read_config(file) for file in layout.configs}
     is_pose = any("kpt_shape" in config for config in configs.values())
-    names = {file: _names(config["names"], file) for file, config in configs.items()}
-    names |= {file: _names(read_lines(file), file) for file in layout.name_lists}
+    names = {file: read_names(file) for file in (*configs, *layout.name_lists)}
+    names = {file: listed for file, listed in names.items() if listed}
     lists = {}
     for folder in folders_of(layout.labels):
         candidates = _above(names, [folder]) or list(names)
@@ -181,12 +195,18 @@ def class_lists(layout: Layout) -> dict[str, ClassList]:
     return lists
 
 
+def read_names(file: str) -> dict[str, str]:
+    """The classes by index, from a `data.yaml` or a list with a name a line."""
+    is_config = file.lower().endswith((".yaml", ".yml"))
+    return _names(_read_config(file).get("names", []) if is_config else read_lines(file), file)
+
+
 def _read_config(file: str) -> dict[str, Any]:
     try:
         config = YAML(typ="base").load(read_text(file))  # this loader leaves `007` and `no` as text
     except (YAMLError, RecursionError) as error:
         raise UnreadableFile(file, f"it is not valid YAML: {error}") from None
-    if not isinstance(config, dict) or not isinstance(config.get("names"), list | dict):
+    if not isinstance(config, dict) or not isinstance(config.get("names", []), list | dict):
         raise UnreadableFile(file, "its `names` is not a list or a mapping")
     return config
 
@@ -203,10 +223,11 @@ def list_splits(layout: Layout, into: Annotations) -> None:
     photos: dict[str, set[str]] = defaultdict(set)
     for config in layout.configs:
         values = _read_config(config)
+        start = _own_folder([config], layout.labels) or folder_of(config)
         for key in ("train", "val", "valid", "validation", "test"):
             entries = values.get(key) or []
             for entry in entries if isinstance(entries, list) else [entries]:
-                photos[str(split_named(key))].update(_entry_photos(str(entry), config, layout, into))
+                photos[str(split_named(key))].update(_entry_photos(str(entry), start, layout, into))
     if any(photos.values()):
         into.list_splits(photos, layout.configs[0])
         return
@@ -218,24 +239,24 @@ def list_splits(layout: Layout, into: Annotations) -> None:
         into.list_splits(photos, lists[0])
 
 
-def _entry_photos(entry: str, config: str, layout: Layout, into: Annotations) -> Iterable[str]:
-    """An entry is a photo, a list of photos or a folder to search. Its start may be another machine's."""
+def _entry_photos(entry: str, start: str, layout: Layout, into: Annotations) -> Iterable[str]:
+    """An entry is a photo, a list of photos or a folder to search. It leads from `start`, or is another machine's."""
     if entry.lower().endswith(IMAGE_SUFFIXES):
-        return into.photos.find(entry, config)
+        return into.photos.find(entry, os.path.join(start, ""))
     if entry.lower().endswith(".txt"):
-        listed = _best_fit(layout.image_lists, entry, config)
+        listed = _best_fit(layout.image_lists, entry, start)
         return _listed(listed, into) if listed else ()
     inside = [
         folder for folder in _with_ancestors(folders_of(layout.photos)) if folder.startswith(into.listing.image_root)
     ]
-    folder = _best_fit(inside, entry, config)
+    folder = _best_fit(inside, entry, start)
     return [photo for photo in layout.photos if photo.startswith(folder + os.sep)] if folder else ()
 
 
-def _best_fit(paths: Collection[str], entry: str, config: str) -> str | None:
+def _best_fit(paths: Collection[str], entry: str, start: str) -> str | None:
     """The path that an entry leads to, or else the only one that ends most like it."""
     entry = entry.replace("\\", "/")
-    if (exact := os.path.normpath(os.path.join(folder_of(config), entry))) in paths:
+    if (exact := os.path.normpath(os.path.join(start, entry))) in paths:
         return exact
     parts = [part for part in entry.split("/") if part not in ("", ".", "..")]
     fits = {path: shared_ending(path.split(os.sep), parts) for path in paths}

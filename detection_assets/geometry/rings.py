@@ -20,10 +20,23 @@ def envelope(ring: np.ndarray) -> Box:
     return x1, y1, x2, y2
 
 
+def rectangle(xyxy: Sequence[float]) -> np.ndarray:
+    x1, y1, x2, y2 = xyxy
+    return np.array([[x1, y1], [x2, y1], [x2, y2], [x1, y2]], float)
+
+
+def are_convex(rings: np.ndarray) -> np.ndarray:
+    """For (rings, n, 2): whether each turns the same way at every corner."""
+    sides = np.roll(rings, -1, axis=1) - rings
+    following = np.roll(sides, -1, axis=1)
+    turns = sides[..., 0] * following[..., 1] - sides[..., 1] * following[..., 0]
+    return (turns >= 0).all(axis=1) | (turns <= 0).all(axis=1)
+
+
 def rotated_envelope(xyxy: Sequence[float], degrees: float, pivot: Sequence[float] | None = None) -> Box:
     """Of a box that is turned about `pivot`, by default its centre."""
     x1, y1, x2, y2 = xyxy
-    corners = np.array([[x1, y1], [x2, y1], [x2, y2], [x1, y2]], float)
+    corners = rectangle(xyxy)
     return envelope(rotated(corners, degrees, pivot or ((x1 + x2) / 2, (y1 + y2) / 2)) if degrees else corners)
 
 

@@ -118,6 +118,12 @@ def union(masks: Sequence[str], height: int, width: int) -> str:
     return _text(coco_mask.merge([as_coco(mask, height, width) for mask in masks]))
 
 
+def without(mask: str, hole: str, height: int, width: int) -> str:
+    crop, left, top = to_crop(mask, height, width)
+    covered = sample(hole, height, left + np.arange(crop.shape[1]), top + np.arange(crop.shape[0]))
+    return from_crop(crop & ~covered, left, top, height, width)
+
+
 def measure(masks: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
     """The (n, 4) xyxy boxes and (n,) pixel counts of masks in COCO's form."""
     boxes = np.array(coco_mask.toBbox(masks), dtype=float).reshape(-1, 4)

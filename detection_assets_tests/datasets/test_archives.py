@@ -35,6 +35,14 @@ def test_nothing_is_unpacked_outside_its_folder(tmp_path, name):
     assert not list(tmp_path.rglob("*escaped*"))
 
 
+def test_a_zip_may_list_its_own_root(tmp_path):
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        archive.writestr("/", "")
+        archive.writestr("labels\\a.txt", "text")
+    unpack(tmp_path / "set.zip", tmp_path / "out")
+    assert (tmp_path / "out/labels/a.txt").read_text() == "text"
+
+
 def test_a_link_that_leads_outside_is_refused(tmp_path):
     link = tarfile.TarInfo("a.png")
     link.type = tarfile.SYMTYPE

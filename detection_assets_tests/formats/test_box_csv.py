@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from detection_assets.errors import UserError
 from detection_assets_tests.exports import BOLT, NUT, RESAVED, any_objects, objects, photo, split_counts
-from detection_assets_tests.support import read, write
+from detection_assets_tests.support import read, voc_image, write
 
 HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax\n"
 TENSORFLOW = HEADER + "a.png,96,64,nut,10,20,40,44\n"
@@ -39,8 +39,21 @@ def read_csv(folder, text, name="labels.csv"):
         ('image_id,width,height,bbox,source\na,96,64,"[10.0, 20.0, 30.0, 24.0]",usask_1\n', [("object", NUT)]),
         ("image_name,BoxesString,domain\na,10 20 40 44;60 8 84 28,0\n", [("object", NUT), ("object", BOLT)]),
         ("image_name,BoxesString,domain\na,no_box,0\n", []),
+        ("Image_ID,class,xmin,ymin,width,height\na,nut,10,20,30,24\n", [("nut", NUT)]),
+        ("image,name,xmin,ymin,xmax,ymax,width,height\na,nut,10,20,40,44,30,24\n", [("nut", NUT)]),
+        ("image_id,label_name,xmin,ymin,xmax,ymax\na,nut,10,20,40,44\n", [("nut", NUT)]),
     ],
-    ids=["TensorFlow", "VoTT", "Make Sense", "Global Wheat 2020", "Global Wheat 2021", "no box"],
+    ids=[
+        "TensorFlow",
+        "VoTT",
+        "Make Sense",
+        "Global Wheat 2020",
+        "Global Wheat 2021",
+        "no box",
+        "a size",
+        "the box's size",
+        "pixels",
+    ],
 )
 def test_dialects(tmp_path, text, expected):
     dataset, problems = read_csv(tmp_path, text)
@@ -63,6 +76,20 @@ def test_an_unknown_heading_never_merges_the_classes(tmp_path):
         read_csv(tmp_path, TENSORFLOW.replace("class", "Species"))
     assert objects(read(tmp_path, class_attribute="species")[0]) == [("nut", NUT)]
     assert objects(read(tmp_path, class_attribute="none")[0]) == [("object", NUT)]
+
+
+def test_a_split_column_tells_namesakes_apart(tmp_path):
+    for split in ("train", "test"):
+        photo(tmp_path / split)
+    write(tmp_path / "labels.csv", "image,x1,y1,x2,y2,subset\na.png,10,20,40,44,test\na.png,60,8,84,28,train\n")
+    rows = read(tmp_path)[0].objects_with_images()
+    assert [(Path(row.path).parent.name, row.x1) for row in rows.itertuples()] == [("test", 10), ("train", 60)]
+
+
+def test_beside_the_xml_that_it_was_made_from_the_xml_is_read(tmp_path):
+    voc_image(tmp_path, "a")
+    write(tmp_path / "labels.csv", TENSORFLOW)
+    assert objects(read(tmp_path)[0]) == [("cat", (0, 0, 10, 10))]
 
 
 def test_a_file_a_split(tmp_path):

@@ -98,6 +98,14 @@ def test_a_projects_subsets_are_splits_and_may_share_names(tmp_path):
     ]
 
 
+def test_a_subset_in_which_nothing_is_drawn_is_not_background(tmp_path):
+    for subset in ("Train", "Test"):
+        photo(tmp_path / "images" / subset)
+    dataset, problems = read(export(tmp_path, image(box(NUT), 'subset="Train"') + image("", 'subset="Test"')))
+    assert len(dataset.images) == 1
+    assert problems.kind.tolist() == ["unfinished_task"]
+
+
 def test_a_cut_file_is_named(tmp_path):
     photo(tmp_path)
     file = export(tmp_path, image(box(NUT)))

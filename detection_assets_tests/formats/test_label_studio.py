@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from detection_assets.errors import UserError
 from detection_assets.formats import label_studio_brush
 from detection_assets_tests.exports import (
     BOLT,
@@ -103,8 +104,33 @@ def test_the_photo_is_found_by_the_end_of_its_url(tmp_path, url):
     assert objects(read(export(tmp_path, task(rectangle(NUT), url=url)))[0]) == [("nut", NUT)]
 
 
-def test_json_min(tmp_path):
-    export(tmp_path, {"image": "a.png", "id": 1, "label": [rectangle(NUT)["value"] | SIZE], "annotation_id": 1})
+def test_a_taxonomys_leaf_is_a_class_and_a_second_control_gives_attributes(tmp_path):
+    shape = rectangle(NUT) | {"id": "r"}
+    del shape["value"]["rectanglelabels"]
+    kind = shape | {"value": shape["value"] | {"taxonomy": [["part", "nut"]]}}
+    finish = shape | {"value": shape["value"] | {"labels": ["zinc"]}}
+    dataset, _ = read(export(tmp_path, task(shape, kind, finish)))
+    assert objects(dataset) == [("nut", NUT)]
+    assert list(dataset.instances.attributes[0]) == ["zinc"]
+
+
+def test_regions_go_to_the_image_that_they_are_drawn_on(tmp_path):
+    photo(tmp_path, "my photo (1).png")
+    pair = task(rectangle(NUT))
+    pair["data"] = {"before": "a.png", "image": "/data/upload/1/0a1b2c3d-my_photo_1.png"}
+    assert read(export(tmp_path, pair))[0].instances.image_id.tolist() == ["my photo (1)"]
+    pair["annotations"][0]["result"] += (rectangle(BOLT) | {"to_name": "before"},)
+    with pytest.raises(UserError, match="tasks with several images each are not read"):
+        read(export(tmp_path, pair))
+
+
+def test_json_min_lists_a_region_under_each_of_its_controls(tmp_path):
+    shape = rectangle(NUT)["value"] | SIZE
+    del shape["rectanglelabels"]
+    export(
+        tmp_path,
+        {"image": "a.png", "id": 1, "box": [shape], "label": [shape | {"labels": ["nut"]}], "annotation_id": 1},
+    )
     assert objects(read(tmp_path)[0]) == [("nut", NUT)]
 
 

@@ -74,6 +74,21 @@ def test_an_ignored_region_is_a_crowd_and_a_line_is_no_object(tmp_path):
     assert problems.kind.tolist() == ["shape_without_area"]
 
 
+def test_background_cuts_a_hole_in_what_was_drawn_before_it(tmp_path):
+    hole = (20, 30, 25, 35)
+    ring = shape("polygon", corners(NUT))
+    export(tmp_path, ring, shape("rectangle", corners(hole), "_background_"), ring | {"label": "cap"})
+    assert np.array_equal(masks(read(tmp_path)[0]), [filled(NUT) & ~filled(hole), filled(NUT)])
+
+
+def test_a_path_that_leads_to_a_photo_decides_between_namesakes(tmp_path):
+    export(tmp_path / "labels", shape("rectangle", corners(NUT)))
+    (tmp_path / "labels/a.png").unlink()
+    photo(tmp_path / "images")
+    shot = photo(tmp_path / "shots")
+    assert read(tmp_path)[0].images.path.tolist() == [str(shot)]
+
+
 def test_a_damaged_file_sets_its_photo_aside_and_an_empty_one_is_background(tmp_path):
     export(tmp_path, shape("rectangle", corners(NUT)))
     export(tmp_path, name="empty")

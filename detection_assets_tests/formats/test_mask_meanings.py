@@ -5,7 +5,20 @@ import pytest
 from PIL import Image, ImageFilter
 
 from detection_assets.errors import UserError
-from detection_assets_tests.exports import BOLT, COUNT, HEIGHT, NUT, WASHER, WIDTH, objects, painted, photo, save
+from detection_assets_tests.exports import (
+    BOLT,
+    COUNT,
+    HEIGHT,
+    NUT,
+    WASHER,
+    WIDTH,
+    coco_set,
+    objects,
+    painted,
+    photo,
+    save,
+    xywh,
+)
 from detection_assets_tests.support import read, write
 
 RIM = (8, 18, 42, 46)
@@ -102,3 +115,60 @@ def test_photos_and_masks_may_be_named_apart(tmp_path, names):
 def test_masks_that_match_no_photo_are_explained(tmp_path):
     with pytest.raises(UserError, match="No mask's name matches a photo's"):
         read(mask_set(tmp_path, painted({NUT: 1}), "left{}.png", "right{}.png"))
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("class_names.txt", "_background_\nnut\nbolt\n"),
+        ("masks/_classes.csv", "Pixel Value, Class\n0, background\n1, nut\n2, bolt\n"),
+    ],
+)
+def test_named_values_are_classes(tmp_path, file, text):
+    write(mask_set(tmp_path, painted({NUT: 1, BOLT: 2})) / file, text)
+    assert found(tmp_path) == [("bolt", BOLT), ("nut", NUT)]
+
+
+def test_files_that_are_named_for_classes(tmp_path):
+    mask_set(tmp_path, painted({NUT: 255, WASHER: 255}), mask_name="p{}/nut.png")
+    mask_set(tmp_path, painted({BOLT: 255}), mask_name="p{}/bolt.png")
+    assert found(tmp_path) == [("bolt", BOLT), ("nut", NUT), ("nut", WASHER)]
+
+
+def test_masks_beside_their_photos_are_one_set_and_may_be_numbered(tmp_path):
+    for folder in ("benign", "malignant"):
+        photo(tmp_path / folder, f"{folder}.png")
+        save(painted({NUT: 255}), tmp_path / folder / f"{folder}_mask.png")
+    save(painted({BOLT: 255}), tmp_path / "benign/benign_mask_1.png")
+    assert [box for _, box in objects(read(tmp_path)[0])] == [NUT, BOLT, NUT]
+
+
+def test_white_beside_another_shade_is_no_void(tmp_path):
+    assert found(mask_set(tmp_path, painted({NUT: 38, BOLT: 255})), mask_values="classes") == [
+        ("255", BOLT),
+        ("38", NUT),
+    ]
+
+
+def test_thin_objects_are_no_soft_edges(tmp_path):
+    lines = {(x, 5, x + 1, 60): (x * 3, 90, 0) for x in (10, 30, 50, 70)}
+    assert [box for _, box in found(mask_set(tmp_path, painted(lines, "RGB")))] == list(lines)
+
+
+def test_white_that_fills_most_of_the_border_may_be_the_object(tmp_path):
+    with pytest.raises(UserError, match="Say which value is the ground"):
+        read(mask_set(tmp_path, painted({(20, 0, 70, 20): 0}, ground=255)))
+    assert found(tmp_path, mask_background=255) == [("object", (20, 0, 70, 20))]
+
+
+def test_a_value_that_escapes_the_sample_stops(tmp_path):
+    for number in range(120):
+        photo(tmp_path / "images", f"{number:03}.png")
+        save(painted({NUT: 1, BOLT: 2 if number == 1 else 0}), tmp_path / f"masks/{number:03}.png")
+    with pytest.raises(UserError, match=r"001\.png has the value 2 among masks of other values"):
+        read(tmp_path)
+
+
+def test_photos_in_a_folder_named_mask_are_photos(tmp_path):
+    dataset, _ = read(coco_set(tmp_path, [{"bbox": xywh(NUT)}], names=["mask/0.jpg", "bare/0.jpg"]))
+    assert len(dataset.images) == 2

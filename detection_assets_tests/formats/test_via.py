@@ -79,6 +79,12 @@ def test_an_unclear_class_attribute_stops_and_the_setting_decides(tmp_path):
     assert objects(read(tmp_path, class_attribute="part")[0]) == [("nut", NUT)]
 
 
+def test_an_attribute_that_never_varies_is_not_taken_for_the_class(tmp_path):
+    export(tmp_path, rect(NUT, name="not_defined", part="nut"), rect(BOLT, name="not_defined", part="bolt"))
+    with pytest.raises(UserError, match="`class_attribute`"):
+        read(tmp_path)
+
+
 def test_a_photo_without_regions_is_not_background(tmp_path):
     photo(tmp_path, "b.png")
     write_json(export(tmp_path), entries([rect(NUT)]) | {"b.png1": {"filename": "b.png", "regions": []}})

@@ -69,3 +69,11 @@ def test_without_xml_the_classes_come_from_the_class_map(tmp_path, names, classe
     if names:
         write(tmp_path / "class_names.txt", names)
     assert objects(read(tmp_path)[0]) == list(zip(classes, (NUT, BOLT), strict=True))
+
+
+def test_cvats_subfolders_and_a_white_class(tmp_path):
+    photo(tmp_path / "JPEGImages/day")
+    save(indexed({NUT: 1}), tmp_path / "SegmentationObject/day/a.png")
+    save(painted({NUT: (255, 255, 255)}, "RGB"), tmp_path / "SegmentationClass/day/a.png")
+    write(tmp_path / "labelmap.txt", "# label:color_rgb:parts:actions\nbackground:0,0,0::\nnut:255,255,255::\n")
+    assert objects(read(tmp_path)[0]) == [("nut", NUT)]

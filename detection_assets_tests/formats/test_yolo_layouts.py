@@ -29,6 +29,7 @@ PHOTOS = ["day/cam0/a", "day/cam1/b", "dusk/c", "night/cam0/d"]
         "train: [images/day, images/dusk]\nval: images/night",
         "path: /home/other/set\ntrain:\n  - ../images/day\n  - images\\dusk\nval: images/night/",
         "train: autosplit_train.txt\nval: autosplit_val.txt",
+        "train: [images/day, images/dusk]\nval: images/night\ntest: images/night",
     ],
 )
 def test_the_splits_are_those_that_the_yaml_gives(tmp_path, config, line_end):
@@ -48,6 +49,26 @@ def test_val_that_repeats_train_is_dealt_afresh(tmp_path):
     dataset, problems = read(tmp_path)
     assert split_counts(dataset) == {}
     assert problems.message.tolist() == ["train and val list the same 2 photos, so val is dealt from them afresh"]
+
+
+def test_the_yamls_path_chooses_between_versions_and_it_needs_no_names(tmp_path):
+    for version, box in (("v1", NUT), ("v2", BOLT)):
+        yolo_set(tmp_path / version, ["day/a", "night/b"], yolo_row(0, box))
+    write(tmp_path / "data.yaml", "path: v2\ntrain: images/day\nval: images/night\nnc: 1\n")
+    dataset, _ = read(tmp_path)
+    assert objects(dataset) == [("0", BOLT)] * 2
+    assert dataset.images.split.tolist() == ["train", "val"]
+
+
+def test_one_splits_labels_find_their_photos_and_names(tmp_path):
+    yolo_set(tmp_path, ["train/a", "val/b"])
+    write(tmp_path / "data.yaml", "train: images/train\nval: images/val\nnames: [nut]\n")
+    assert read(tmp_path / "labels/val")[0].instances[["image_id", "class_name"]].to_numpy().tolist() == [["b", "nut"]]
+
+
+def test_a_small_quadrilateral_is_a_polygon(tmp_path):
+    yolo_set(tmp_path, ["a"], "0 0.42 0.55 0.6 0.56 0.61 0.66 0.41 0.65\n")
+    assert read(tmp_path)[0].has_masks
 
 
 def test_names_stay_text(tmp_path):
