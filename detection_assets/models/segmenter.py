@@ -1,5 +1,6 @@
 """Masks for any detector's boxes, by SAM 2."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
@@ -18,6 +19,7 @@ from detection_assets.models.nms import rows_where
 
 MIN_SCORE = 0.05  # each box costs a pass of its decoder
 MAX_DETECTIONS = 100  # and tens of megabytes
+_BOXES_A_PASS = 4
 
 
 def _reading(name: str) -> AbstractContextManager[None]:
@@ -72,8 +74,20 @@ class Segmenter(nn.Module):
         # One spare prompt, since it cannot run on none.
         image = functional.pad(detections.image, (0, 1))
         prompts = functional.pad(detections.box * self.size / extent.repeat(2), (0, 0, 0, 1))
-        embeddings = [maps[image] for maps in self.sam.get_image_embeddings(pixels)]
-        output = self.sam(image_embeddings=embeddings, input_boxes=prompts[:, None], multimask_output=False)
-        quality = output.iou_scores[:-1, 0, 0].float()
-        detections = replace(detections, score=detections.score * quality**2)
-        return with_masks(detections, output.pred_masks[:-1, 0, 0], extent)
+        logits, quality = self._decode(self.sam.get_image_embeddings(pixels), image, prompts)
+        detections = replace(detections, score=detections.score * quality[:-1].float() ** 2)
+        return with_masks(detections, logits[:-1], extent)
+
+    def _decode(self, embeddings: list[Tensor], image: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Each box's mask logits and expected IoU. A traced graph cannot loop, so it takes them all at once."""
+        passes: Iterable[tuple[Tensor, Tensor]] = [(image, boxes)]
+        if not torch.compiler.is_exporting():
+            passes = zip(image.split(_BOXES_A_PASS), boxes.split(_BOXES_A_PASS), strict=True)
+        logits = []
+        quality = []
+        for rows, prompts in passes:
+            own_maps = [maps[rows] for maps in embeddings]
+            output = self.sam(image_embeddings=own_maps, input_boxes=prompts[:, None], multimask_output=False)
+            logits.append(output.pred_masks[:, 0, 0])
+            quality.append(output.iou_scores[:, 0, 0])
+        return torch.cat(logits), torch.cat(quality)
