@@ -87,10 +87,13 @@ def _print_next_step(name: str, blocking: list[Finding]) -> None:
 
 def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:
     facts = masks.facts
-    class_counts = masks.table("instances", ["class_name"]).class_name.value_counts()
+    instances = masks.table("instances", ["class_name", "is_crowd"])
+    class_counts = instances.class_name[~instances.is_crowd].value_counts()
     split_counts = masks.table("images", ["split"]).split.value_counts()
     splits = ", ".join(f"{split} {count:,}" for split, count in split_counts.items())
     print(f"{label_format}: {facts.images:,} usable images, {facts.objects:,} objects, {facts.with_masks:,} with masks")
+    if crowds := instances.is_crowd.sum():
+        print(f"{crowds:,} of them are crowds or ignored regions, which are neither learnt nor scored")
     print(f"Splits: {splits or 'none given, so they will be made 70/15/15'}")
     print(f"{len(class_counts)} classes, {len(facts.attribute_ids)} attributes\n")
     print_table(["class", "objects"], class_counts[:30].items())
