@@ -11,6 +11,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.common import materialise, measured, project
+from detection_assets.formats.loading import load_dataset
+from detection_assets.formats.registry import write_dataset
+from detection_assets.settings.datasets import ReadingSettings
 
 # Each prints the seconds that loading takes, after its imports.
 OURS = """
@@ -27,6 +30,7 @@ load, arguments = {
     "voc": (loader.from_pascal_voc, ["images", "Annotations"]),
     "yolo": (loader.from_yolo, ["images", "labels", "data.yaml"]),
     "coco": (loader.from_coco, ["images", "coco.json"]),
+    "labelme": (loader.from_labelme, ["images", "json"]),
 }[sys.argv[2]]
 started = time.perf_counter()
 dataset = load(*(f"{root}/{argument}" for argument in arguments))
@@ -42,7 +46,7 @@ def jpeg(random, size):
 
 def write_boxes(root, numbers, formats):
     """Distinct 320×240 photos with seven boxes each."""
-    for name in ("images", "labels", "Annotations"):
+    for name in ("images", "labels", "Annotations", "json"):
         (root / name).mkdir(parents=True, exist_ok=True)
     coco = {"images": [], "annotations": [], "categories": [{"id": key, "name": f"class{key}"} for key in range(20)]}
     for number in numbers:
@@ -63,6 +67,13 @@ def write_boxes(root, numbers, formats):
             )
             head = f"<filename>{number}.jpg</filename><size><width>320</width><height>240</height></size>"
             (root / f"Annotations/{number}.xml").write_text(f"<annotation>{head}{objects}</annotation>")
+        if "labelme" in formats:
+            shapes = [
+                {"label": f"class{key}", "points": [[x, y], [x + w, y + h]], "shape_type": "rectangle"}
+                for key, x, y, w, h in rows
+            ]
+            head = {"imagePath": f"../images/{number}.jpg", "imageHeight": 240, "imageWidth": 320}
+            (root / f"json/{number}.json").write_text(json.dumps({"shapes": shapes} | head))
         if "coco" in formats:
             coco["images"].append({"id": number, "file_name": f"{number}.jpg", "width": 320, "height": 240})
             coco["annotations"] += [
@@ -82,15 +93,20 @@ def write_boxes(root, numbers, formats):
 
 
 def formats(folder, peer_python):
-    write_boxes(folder, range(20_000), ["voc", "yolo", "coco"])
-    for name in ("voc", "yolo", "coco"):
+    shared = ["voc", "yolo", "coco", "labelme"]  # with supervision
+    write_boxes(folder / "all", range(20_000), shared)
+    dataset, _ = load_dataset(ReadingSettings(path=folder / "all", format="coco"))
+    for name in (*shared, "cvat", "label_studio"):
+        root = folder / ("all" if name in shared else name)
+        if name not in shared:
+            write_dataset(dataset, root, name)
         sides = {
             "ours": (sys.executable, OURS.format(labels_only=False)),
             "ours, labels alone": (sys.executable, OURS.format(labels_only=True)),
         }
-        sides |= {"supervision": (peer_python, SUPERVISION)} if peer_python else {}
+        sides |= {"supervision": (peer_python, SUPERVISION)} if peer_python and name in shared else {}
         for side, (python, script) in sides.items():
-            seconds, objects = measured(python, "-c", script, folder, name)[2].split()[-2:]
+            seconds, objects = measured(python, "-c", script, root, name)[2].split()[-2:]
             print(f"{name}, 20,000 images, {side}: {float(seconds):.2f} s for {objects} objects", flush=True)
 
 

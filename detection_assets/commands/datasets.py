@@ -67,7 +67,9 @@ def add(path: Path, name: str | None, options: dict[str, Any]) -> None:
     if masks.facts.dialect.rle_order == "row":
         entry["rle_order"] = "row"
     for folder, count in list(annotations.facts.unlabelled.items())[:5]:
-        print(f"\n{count:,} images have no labels. For predictions on them, add `unlabelled: {written(Path(folder))}`.")
+        if not Path(folder).is_relative_to(project.output):  # where an archive's folders do not last
+            setting = f"unlabelled: {written(Path(folder))}"
+            print(f"\n{count:,} images have no labels. For predictions on them, add `{setting}`.")
     append_dataset(project_path(), name, entry | {"models": {DEFAULT_KIND: {}, AUTO: {"kind": AUTO}}})
     print(f"\nAdded {name} to {project_path()}, with the models {DEFAULT_KIND} (quick) and {AUTO} (accurate).")
     _print_next_step(name, [finding for finding in findings if finding.blocks])
@@ -75,11 +77,9 @@ def add(path: Path, name: str | None, options: dict[str, Any]) -> None:
 
 def _print_next_step(name: str, blocking: list[Finding]) -> None:
     if blocking:
-        print(
-            "As it stands, its audit will refuse it:",
-            *(f"  {each.name}: {each.summary}." for each in blocking),
-            sep="\n",
-        )
+        print("As it stands, its audit will refuse it:")
+        for finding in blocking:
+            print(f"  {finding.name}: {finding.summary}.")
         print(f"See every problem:\n  {MATERIALISE} '*{name}/profile'")
     else:
         print(f"Train it:\n  {MATERIALISE} '*{name}/{AUTO}/report'")

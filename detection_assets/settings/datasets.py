@@ -26,6 +26,9 @@ def _anchor(path: Path, info: ValidationInfo) -> Path:
     return dataset_place(Path(info.context or ".") / path.expanduser())
 
 
+_Place = Annotated[Path, AfterValidator(_anchor)]
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
@@ -33,10 +36,10 @@ def _listed(value: object) -> object:
 class ListingSettings(Settings):
     """Where the files are, and which of them are labels."""
 
-    path: Annotated[Path, AfterValidator(_anchor)] | None = None
+    path: _Place | None = None
     source: PublicSource | None = None
     format: str | None = None
-    images: Location | None = None
+    images: _Place | None = None
     unlabelled: Location | None = None
 
 
