@@ -16,7 +16,7 @@ from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import image_file
 from detection_assets.datasets.listing import Listing
-from detection_assets.datasets.paths import stem
+from detection_assets.datasets.paths import folded, stem
 from detection_assets.datasets.photos import photo_key
 from detection_assets.store.files import HashedFile
 
@@ -55,14 +55,15 @@ def own_photo(file: str, written: str, label_stems: Collection[str], into: Annot
     Files get renamed and the names in them do not, so such a name counts only where it agrees or nothing else does.
     """
     name = stem(file)
-    only_lead = photo_key(written) not in label_stems and not into.photos.find(name, file)
-    agrees = photo_key(written) == photo_key(f"{name}.png")
-    written = written.replace("\\", "/")
-    beside = os.path.normpath(os.path.join(os.path.dirname(file), written))
-    if agrees and into.photos.find(beside, file) == [beside]:
-        return beside
-    written = written.rpartition("/")[2]  # its folders are those of the machine that it was labelled on
-    return written if (agrees or only_lead) and into.photos.find(written, file) else name
+    key = photo_key(written)
+    if key != folded(name).strip() and (key in label_stems or into.photos.find(name, file)):
+        return name
+    folders, _, own_name = written.replace("\\", "/").rpartition("/")
+    if folders:  # unless they lead to a photo, they are those of the machine that it was labelled on
+        path = os.path.normpath(os.path.join(os.path.dirname(file), folders, own_name))
+        if into.photos.find(path, file) == [path]:
+            return path
+    return own_name if into.photos.find(own_name, file) else name
 
 
 def names_by_id(entries: Iterable[Mapping[str, Any]]) -> dict[str, str]:

@@ -11,8 +11,6 @@ from urllib.parse import quote, unquote
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-import numpy as np
-
 from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import IMAGE_SUFFIXES
@@ -143,7 +141,7 @@ def _regions(task: dict[str, Any]) -> list[_Region] | None:
         if any(regions[key].value.get(name, value[name]) != value[name] for name in _GEOMETRY_KEYS & value.keys()):
             key = f"{key} {position}"
         region = regions[key]
-        if _class_names(region.value) and isinstance(value.get("labels"), list):  # a second control's are attributes
+        if isinstance(value.get("labels"), list) and _class_names(region.value):  # a second control's are attributes
             value = {"choices": value["labels"]}
         region.value |= value
         region.choices += map(str, value.get("choices") or [])
@@ -168,10 +166,12 @@ def _shape(region: _Region, has_choices: bool) -> Shape:
         raise NoArea("keypoint" if "x" in value else "vector")
     if not all(region.size):
         raise ValueError("it gives no `original_width` and `original_height`")
-    percent = np.array(region.size) / 100
+    x_percent = region.size[0] / 100
+    y_percent = region.size[1] / 100
 
     def in_pixels(x_key: str, y_key: str) -> list[float]:
-        return (numbers([str(value[x_key]), str(value[y_key])]) * percent).tolist()
+        x, y = numbers([str(value[x_key]), str(value[y_key])])
+        return [x * x_percent, y * y_percent]
 
     labels = _class_names(value)
     names = [str(name) for listed in labels for name in listed] if labels else [SOLE_CLASS]
@@ -185,7 +185,7 @@ def _shape(region: _Region, has_choices: bool) -> Shape:
     elif "imageDataURL" in value:
         shape.mask = placed(embedded_mask(value["imageDataURL"]), 0, 0, region.size)
     elif "points" in value:
-        shape.ring = as_points(value["points"]) * percent
+        shape.ring = as_points(value["points"]) * (x_percent, y_percent)
     elif "radiusX" in value:
         shape.ring = ellipse(in_pixels("x", "y"), in_pixels("radiusX", "radiusY"), rotation)
     else:  # it turns about its first corner

@@ -89,7 +89,7 @@ def add_shapes(shapes: Sequence[Shape], image: int, file: str, size: Size, into:
             first.class_name,
             file,
             first.number,
-            envelope(np.reshape(boxes, (-1, 2))) if boxes else (None,) * 4,
+            _around(boxes),
             mask_kind="counts" if masks else "polygons" if rings else None,
             mask=rle.union(masks, size[1], size[0]) if masks else polygons or None,
             attributes=first.attributes,
@@ -134,6 +134,12 @@ def checked_size(size: Size) -> Size:
     if not 0 < size[0] * size[1] <= MAX_PIXELS or min(size) < 0:
         raise ValueError(f"a mask needs a size of at most {MAX_PIXELS:,} pixels, and not {size[0]}×{size[1]}")
     return size
+
+
+def _around(boxes: Sequence[Box]) -> Sequence[float | None]:
+    if len(boxes) > 1:
+        return envelope(np.reshape(boxes, (-1, 2)))
+    return boxes[0] if boxes else (None,) * 4
 
 
 def _check(shape: Shape) -> None:

@@ -15,9 +15,8 @@ def rotated(ring: np.ndarray, degrees: float, pivot: Sequence[float]) -> np.ndar
 
 
 def envelope(ring: np.ndarray) -> Box:
-    x1, y1 = ring.min(axis=0).tolist()
-    x2, y2 = ring.max(axis=0).tolist()
-    return x1, y1, x2, y2
+    xs, ys = ring.T.tolist()  # for a box's few points, several times as fast as NumPy's own
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 def rectangle(xyxy: Sequence[float]) -> np.ndarray:
