@@ -20,7 +20,7 @@ OURS = """
 import sys, time
 from detection_assets.formats.loading import ReadingSettings, load_dataset
 started = time.perf_counter()
-dataset, _ = load_dataset(ReadingSettings(path=sys.argv[1], format=sys.argv[2]), for_scoring={labels_only})
+dataset, _ = load_dataset(ReadingSettings(path=sys.argv[1], format=sys.argv[2]))
 print(time.perf_counter() - started, len(dataset.instances))
 """
 SUPERVISION = """
@@ -100,10 +100,7 @@ def formats(folder, peer_python):
         root = folder / ("all" if name in shared else name)
         if name not in shared:
             write_dataset(dataset, root, name)
-        sides = {
-            "ours": (sys.executable, OURS.format(labels_only=False)),
-            "ours, labels alone": (sys.executable, OURS.format(labels_only=True)),
-        }
+        sides = {"ours": (sys.executable, OURS)}
         sides |= {"supervision": (peer_python, SUPERVISION)} if peer_python and name in shared else {}
         for side, (python, script) in sides.items():
             seconds, objects = measured(python, "-c", script, root, name)[2].split()[-2:]
