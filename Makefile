@@ -9,8 +9,7 @@ export DAGSTER_HOME := $(CURDIR)/.dagster
 install: .venv/installed .dagster/dagster.yaml
 
 demo: install
-	$(BIN)/dagster asset materialize -m detection_assets.definitions --select '*'
-	@echo "Report: $(CURDIR)/data/store/reports/demo/grid.html"
+	$(BIN)/detection-assets run
 
 test: install
 	$(BIN)/ruff check .
@@ -20,7 +19,7 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 ui: install
-	$(BIN)/dagster dev --host 127.0.0.1
+	$(BIN)/detection-assets ui
 
 # For a project with `executor: celery`. Ctrl-C stops all three.
 workers: install

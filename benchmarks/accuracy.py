@@ -19,7 +19,7 @@ from pycocotools.cocoeval import COCOeval
 from benchmarks.common import materialise, measured, prepare, project, real_data
 from detection_assets.formats.base import numeric_ids
 from detection_assets.formats.registry import write_dataset
-from detection_assets.formats.results import coco_results
+from detection_assets.inference.results import coco_results
 from detection_assets.pipeline.model import ModelPipeline
 
 # Input size, what is scored, and the peer's backbone: from scratch it learns next to nothing on aquarium.

@@ -4,11 +4,11 @@ FROM python:3.12-slim
 
 COPY pyproject.toml constraints.txt README.md /source/
 COPY detection_assets /source/detection_assets
-RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[celery,search]' dagster-k8s \
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[celery,heic,search,video]' dagster-k8s \
     && useradd --create-home --uid 1000 detection
 
 # Mount the project's folder here, with its data, at the same path in every container.
 USER detection
 WORKDIR /project
 ENV DETECTION_PROJECT=/project/detection.yaml DAGSTER_HOME=/project HF_HOME=/project/.huggingface
-CMD ["dagster", "asset", "materialize", "-m", "detection_assets.definitions", "--select", "*"]
+CMD ["detection-assets", "run"]

@@ -3,6 +3,7 @@
 import gc
 import io
 import sys
+from contextlib import AbstractContextManager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from detection_assets import bars
 from detection_assets.errors import UserError, require_extra
 from detection_assets.logs import console_logger, forwarding
 
@@ -29,7 +31,16 @@ LabelFormat = Annotated[str | None, Option("--format", help="Where there are sev
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="A dataset's setting, as in the project file.")
 ]
+Target = Annotated[str, Argument(metavar="DATASET|BUNDLE", help="A dataset's name, or a folder that `export` wrote.")]
+Model = Annotated[str | None, Option(help="A model's name, or a version. By default, the champion.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Json = Annotated[bool, Option("--json", help="Print a JSON array of rows.")]
+
+
+def _bars() -> AbstractContextManager[None]:
+    from rich.console import Console
+
+    return bars.showing(Console(stderr=True))
 
 
 def _options(images: Path | None, label_format: str | None, assignments: list[str] | None) -> dict[str, Any]:
@@ -60,6 +71,38 @@ def add(
     from detection_assets.commands import datasets
 
     datasets.add(path, name, _options(images, label_format, assignments))
+
+
+@app.command()
+def run(
+    datasets: Annotated[list[str] | None, Argument(metavar="[DATASET]...", help="By default, all.")] = None,
+    model: Annotated[str | None, Option(help="Train only this model.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A model's setting, for this run: `epochs=5`, or `grid.epochs=5`."),
+    ] = None,
+) -> None:
+    """Bring datasets up to date, from their files to their champions."""
+    from detection_assets.commands import running
+    from detection_assets.settings.base import parse_assignments
+
+    running.run(datasets or [], model, parse_assignments(assignments or ()))
+
+
+@app.command()
+def status(dataset: Annotated[str | None, Argument(help="By default, all.")] = None, as_json: Json = False) -> None:
+    """Show what is in service and why, what is stale, and what is running."""
+    from detection_assets.commands import status
+
+    status.status(dataset, as_json)
+
+
+@app.command()
+def ui(port: int = 3000) -> None:
+    """Start Dagster's UI on this machine, with the daemon that runs the schedules."""
+    from detection_assets.commands import running
+
+    running.ui(port)
 
 
 @app.command()
@@ -119,28 +162,71 @@ def score(
 ) -> None:
     """Evaluate anyone's predictions. No project is needed."""
     from detection_assets.commands import scoring
+    from detection_assets.pipeline.scoring import Reading
 
-    reading = scoring.Reading(names, first_class, score_column, skip_unknown, split)
+    reading = Reading(names, first_class, score_column, skip_unknown, split)
     wanted = scoring.Wanted(iou or [], metric or [], against, report, as_json)
     scoring.score(labels, _options(images, label_format, assignments), predictions, reading, wanted)
 
 
 @app.command()
 def predict(
-    dataset: Dataset,
-    images: Annotated[list[Path], Argument(help="Image files and folders.")],
-    model: Annotated[str | None, Option(help="A model's name; by default the champion.")] = None,
+    target: Target,
+    images: Annotated[list[Path], Argument(help="Image files, their folders, and video files.")],
+    model: Model = None,
     min_score: Annotated[float | None, Option(min=0, max=1, help="In place of the thresholds chosen on val.")] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
+    every: Annotated[int, Option(min=1, help="Of a video, take every n-th frame.")] = 1,
+    device: Device = "auto",
     csv: Annotated[Path | None, Option(help="Write the rows as CSV here.")] = None,
     coco: Annotated[Path | None, Option(help="Write COCO results JSON here.")] = None,
-    draw: Annotated[Path | None, Option(help="Write the images, with detections drawn, into this folder.")] = None,
+    draw: Annotated[Path | None, Option(help="Write the inputs, with detections drawn, into this folder.")] = None,
     as_json: Json = False,
+    by_image: Annotated[bool, Option("--by-image", help="Print JSON with an entry for every image.")] = False,
 ) -> None:
-    """Detect objects in images."""
-    from detection_assets.commands import serving
+    """Detect objects in images and videos. The exit code is 3 if some could not be read."""
+    from detection_assets.commands import predicting
 
-    serving.predict(dataset, images, model, min_score, device, serving.Outputs(as_json, csv, coco, draw))
+    options = predicting.Options(model, min_score, device, every)
+    with _bars():
+        predicting.predict(target, images, options, predicting.Outputs(as_json, by_image, csv, coco, draw))
+
+
+@app.command()
+def export(
+    dataset: Dataset,
+    output: Annotated[Path, Argument(help="A new folder, or an earlier export.")],
+    model: Model = None,
+    int8: Annotated[bool, Option("--int8", help="Quantise it, on the training images.")] = False,
+    no_nms: Annotated[bool, Option("--no-nms", help="For runtimes without the NonMaxSuppression operator.")] = False,
+) -> None:
+    """Write a model as a folder that needs no project."""
+    from detection_assets.commands import releases
+
+    with _bars():
+        releases.export(dataset, output, model, int8=int8, nms=not no_nms)
+
+
+@app.command()
+def serve(
+    target: Target,
+    host: Annotated[str, Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    device: Device = "auto",
+) -> None:
+    """Answer POST /predict with detections, from whichever model is in service."""
+    from detection_assets.commands import targets
+    from detection_assets.serving.app import serve
+
+    serve(targets.service(target, device), host, port)
+
+
+@app.command()
+def promote(dataset: Dataset, version: Annotated[str, Argument(help="A version, or a model's name.")]) -> None:
+    """Put a version in service: again after a rollback, or although it was rejected."""
+    from detection_assets.commands import releases
+
+    with _bars():
+        releases.promote(dataset, version)
 
 
 @app.command()
@@ -154,9 +240,9 @@ def baseline(dataset: Dataset) -> None:
 @app.command()
 def rollback(dataset: Dataset) -> None:
     """Put the previous champion back in service."""
-    from detection_assets.commands import serving
+    from detection_assets.commands import releases
 
-    serving.rollback(dataset)
+    releases.rollback(dataset)
 
 
 @app.command()

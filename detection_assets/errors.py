@@ -17,6 +17,10 @@ class DamagedError(UserError):
     """Something in the store is not as it was written."""
 
 
+class Outdated(Exception):
+    """A step has work to do, and its store is read-only."""
+
+
 def require_extra(extra: str, *modules: str, needed_by: str = "This") -> None:
     if missing := [module for module in modules if not find_spec(module)]:
         raise UserError(f"{needed_by} needs {missing[0]}: install detection-assets with its `[{extra}]` extra.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,13 +11,14 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
+from detection_assets.datasets.archives import is_archive
 from detection_assets.errors import UserError
 from detection_assets.formats.registry import DEMO, format_names
 from detection_assets.geometry.boxes import COCO_IOUS
 from detection_assets.models.ensemble import EnsembleSettings
 from detection_assets.models.kinds import DEFAULT_KIND, AnyModelSettings
 from detection_assets.settings.base import Location, Settings, parse
-from detection_assets.settings.datasets import ReadingSettings, SplitSettings
+from detection_assets.settings.datasets import ReadingSettings, SplitSettings, dataset_place
 from detection_assets.settings.gate import Gate
 from detection_assets.settings.models import ModelSettings
 from detection_assets.store.atomic import publishing
@@ -139,6 +141,16 @@ class Project(Settings):
             if dataset.path and dataset.path.is_relative_to(self.output):
                 raise ValueError(f"the `path` of `{name}` lies inside `output`, which is never read as input")
         return self
+
+
+def dataset_name(path: Path) -> str:
+    """The name that a dataset gets from its folder or archive."""
+    place = dataset_place(path)
+    name = place.name if path.is_dir() else place.parent.name
+    if is_archive(path):
+        name = place.stem.removesuffix(".tar")
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return "_".join(re.findall(r"[A-Za-z0-9]+", plain)).lower() or "dataset"
 
 
 def project_path() -> Path:

@@ -1,17 +1,13 @@
 """Commands on one dataset's files."""
 
 import os
-import re
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from detection_assets.commands.output import print_table, write_csv
-from detection_assets.commands.project import MATERIALISE
-from detection_assets.datasets.archives import is_archive
+from detection_assets.commands.output import plain, print_table, write_csv
 from detection_assets.datasets.audit import Finding
 from detection_assets.datasets.dataset import Dataset, LabelIds
 from detection_assets.datasets.plausibility import check_plausible
@@ -21,7 +17,7 @@ from detection_assets.formats.registry import write_dataset, writer
 from detection_assets.models.auto.settings import AUTO
 from detection_assets.models.kinds import DEFAULT_KIND
 from detection_assets.pipeline.dataset import DatasetPipeline
-from detection_assets.project import DatasetSettings, Name, append_dataset, load_project, project_path
+from detection_assets.project import DatasetSettings, Name, append_dataset, dataset_name, load_project, project_path
 from detection_assets.reports.profile_report import problem_summary
 from detection_assets.settings.base import parse
 from detection_assets.settings.datasets import ReadingSettings, dataset_place
@@ -36,7 +32,7 @@ def add(path: Path, name: str | None, options: dict[str, Any]) -> None:
     """`options` are more of the dataset's settings."""
     project = load_project()
     home = project_path().parent.resolve()
-    name = parse(Name, name or _name_for(path), "The name")
+    name = parse(Name, name or dataset_name(path), "The name")
     if name in project.datasets:
         raise UserError(f"The project already has a dataset named {name}. Choose another with `--name`.")
 
@@ -69,9 +65,9 @@ def add(path: Path, name: str | None, options: dict[str, Any]) -> None:
     for folder, count in list(annotations.facts.unlabelled.items())[:5]:
         if not Path(folder).is_relative_to(project.output):  # where an archive's folders do not last
             setting = f"unlabelled: {written(Path(folder))}"
-            print(f"\n{count:,} images have no labels. For predictions on them, add `{setting}`.")
+            print(f"{count:,} images have no labels. For predictions on them, add `{setting}`.")
     append_dataset(project_path(), name, entry | {"models": {DEFAULT_KIND: {}, AUTO: {"kind": AUTO}}})
-    print(f"\nAdded {name} to {project_path()}, with the models {DEFAULT_KIND} (quick) and {AUTO} (accurate).")
+    print(f"Added {name} to {project_path()}, with the models {DEFAULT_KIND} (quick) and {AUTO} (accurate).")
     _print_next_step(name, [finding for finding in findings if finding.blocks])
 
 
@@ -80,9 +76,9 @@ def _print_next_step(name: str, blocking: list[Finding]) -> None:
         print("As it stands, its audit will refuse it:")
         for finding in blocking:
             print(f"  {finding.name}: {finding.summary}.")
-        print(f"See every problem:\n  {MATERIALISE} '*{name}/profile'")
+        print(f"A run writes its profile, which shows every problem: detection-assets run {name}")
     else:
-        print(f"Train it:\n  {MATERIALISE} '*{name}/{AUTO}/report'")
+        print(f"Train it: detection-assets run {name}")
 
 
 def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:
@@ -95,22 +91,13 @@ def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:
     if crowds := instances.is_crowd.sum():
         print(f"{crowds:,} of them are crowds or ignored regions, which are neither learnt nor scored")
     print(f"Splits: {splits or 'none given, so they will be made 70/15/15'}")
-    print(f"{len(class_counts)} classes, {len(facts.attribute_ids)} attributes\n")
-    print_table(["class", "objects"], class_counts[:30].items())
-
-
-def _name_for(path: Path) -> str:
-    place = dataset_place(path)
-    name = place.name if path.is_dir() else place.parent.name
-    if is_archive(path):
-        name = place.stem.removesuffix(".tar")
-    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return "_".join(re.findall(r"[A-Za-z0-9]+", plain)).lower() or "dataset"
+    counts = ", ".join(f"{name} ({count:,})" for name, count in class_counts[:30].items())
+    more = ", …" if len(class_counts) > 30 else ""
+    print(plain(f"{len(class_counts)} classes, {len(facts.attribute_ids)} attributes: {counts}{more}"))
 
 
 def _print_problems(problems: pd.DataFrame) -> None:
     if len(problems):
-        print()
         rows = problem_summary(problems).to_dict("records")
         print_table(
             ["problem", "action", "count", "for example"],

@@ -20,6 +20,11 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
+def plain(text: str) -> str:
+    """Without line ends or terminal codes, which a name may hold."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
 def print_json(rows: Sequence[Mapping[str, Any]]) -> None:
     print(to_json(rows, inf_nan_mode="null", bytes_mode="base64", fallback=lambda value: value.tolist()).decode())
 
@@ -29,7 +34,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         text = (
             "" if value is None else f"{value:.4f}".rstrip("0").rstrip(".") if isinstance(value, float) else str(value)
         )
-        return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text))  # neither markup nor terminal codes
+        return Text(plain(text))  # and not markup
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:

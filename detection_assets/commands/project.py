@@ -10,17 +10,11 @@ from detection_assets.errors import UserError
 from detection_assets.project import create_project, load_project
 from detection_assets.store.atomic import write_text
 
-MATERIALISE = "dagster asset materialize -m detection_assets.definitions --select"
-
 
 def init(folder: Path) -> None:
-    for path in create_project(folder):
-        print(f"Wrote {path}")
-    print("\nRun the demo:")
-    if folder != Path():
-        print(f"  cd {shlex.quote(str(folder))}")
-    print('  export DAGSTER_HOME="$PWD"  # applies dagster.yaml, which turns telemetry off')
-    print(f"  {MATERIALISE} '*'")
+    print(f"Wrote {', '.join(map(str, create_project(folder)))}")
+    entering = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    print(f"Try the demo: {entering}detection-assets run demo")
 
 
 def sql(query: str, as_json: bool) -> None:

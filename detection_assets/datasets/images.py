@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,16 +20,32 @@ from detection_assets.store.files import HashedFile, reading
 
 _HEIF_SUFFIXES = (".heic", ".heif")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".avif", *_HEIF_SUFFIXES)
-# Photos and videos that are not read, and must not be skipped without a word
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".mpg", ".mpeg", ".mts")
+# Photos and videos that are not read from a folder, and must not be skipped without a word
 UNREAD_SUFFIXES = (
     *(".gif", ".jp2", ".jxl", ".ppm", ".pgm", ".tga", ".psd", ".exr", ".mpo", ".dcm", ".svs"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
-    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".mpg", ".mpeg", ".mts"),
+    *VIDEO_SUFFIXES,
 )
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "AVIF")
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|[RGBA]);16([BLN])")  # Pillow's names for such layouts, by byte order
 
-ImageFile = str | Path | HashedFile  # a hashed one is checked as it is read
+_REDUCING_GAP = 2  # a quick, coarse reduction that leaves this many times the wanted size is close to a plain resize
+
+
+@dataclass(frozen=True)
+class Upload:
+    """An image file's content, in memory."""
+
+    path: str  # what messages call it
+    content: bytes
+    max_pixels: int = MAX_PIXELS
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+
+ImageFile = str | Path | HashedFile | Upload  # a hashed one is checked as it is read
 
 
 class ImageHeader(NamedTuple):
@@ -44,8 +61,12 @@ class UnreadableImage(UserError):
     """The file's content is at fault, so it will be the same next time."""
 
     def __init__(self, file: ImageFile, cause: str) -> None:
-        super().__init__(f"{file.path if isinstance(file, HashedFile) else file} cannot be read: {cause}.")
+        super().__init__(f"{_name(file)} cannot be read: {cause}.")
         self.cause = cause
+
+
+class OversizedImage(UnreadableImage):
+    """It has more pixels than its limit."""
 
 
 def decoding(resize: Resize) -> dict[str, str]:
@@ -58,7 +79,7 @@ def decoding(resize: Resize) -> dict[str, str]:
     }
 
 
-def image_file(image: Any) -> ImageFile:
+def image_file(image: Any) -> str | HashedFile:
     """The file of a row of an images table, with its hash if it was listed with one."""
     content_hash = getattr(image, "content_hash", None)
     return HashedFile(image.path, content_hash) if isinstance(content_hash, str) else image.path
@@ -74,15 +95,15 @@ def image_files(images: pd.DataFrame) -> list[ImageFile]:
 @contextmanager
 def open_image(file: ImageFile) -> Iterator[Image.Image]:
     """The undecoded image. A fault in its content, met inside the block, becomes `UnreadableImage`."""
-    source = io.BytesIO(file.read_bytes()) if isinstance(file, HashedFile) else file
-    formats = _formats_for(file.path if isinstance(file, HashedFile) else str(file))
+    source = file if isinstance(file, str | Path) else io.BytesIO(file.read_bytes())
+    limit = file.max_pixels if isinstance(file, Upload) else MAX_PIXELS
     try:
-        with reading(str(file)), Image.open(source, formats=formats) as image:
-            if image.width * image.height > MAX_PIXELS:
+        with reading(_name(file)), Image.open(source, formats=_formats_for(file)) as image:
+            if image.width * image.height > limit:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise UnreadableImage(file, f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+        raise OversizedImage(file, f"it has more than the limit of {limit:,} pixels") from None
     except UnidentifiedImageError:
         raise UnreadableImage(file, "it is empty, or is not a JPEG, PNG, TIFF, WebP, BMP or AVIF image") from None
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
@@ -97,8 +118,7 @@ def load_image(
         low_bytes = _low_bytes(file, stored)  # first, since reading a PNG's EXIF decodes it
         original = _upright_size(stored)
         # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size, rounded up to whole pixels.
-        # With twice the wanted size left, the result is close to that of a plain resize.
-        drafted = stored.draft(None, resize.size(*stored.size, 2 * longest)) if longest else None
+        drafted = stored.draft(None, resize.size(*stored.size, _REDUCING_GAP * longest)) if longest else None
         window = drafted[1] if drafted and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1 else None
         ImageOps.exif_transpose(stored, in_place=True)
         image = _to_rgb(stored, low_bytes)
@@ -107,16 +127,56 @@ def load_image(
         return np.array(image), original
 
 
-def load_views(file: ImageFile, framing: Framing) -> tuple[list[tuple[np.ndarray, Window]], tuple[int, int]]:
-    """The pixels of each window that a network sees, and the image's unscaled (width, height)."""
-    pixels, size = load_image(file, None if framing.tile else framing.image_size, framing.resize)
-    if not framing.tile:
-        return [(pixels, (0, 0, *size))], size
-    image = Image.fromarray(pixels)
+def load_whole(file: ImageFile) -> Image.Image:
+    """Upright RGB at its own size."""
+    with open_image(file) as stored:
+        low_bytes = _low_bytes(file, stored)
+        ImageOps.exif_transpose(stored, in_place=True)  # which also decodes it
+        return _to_rgb(stored, low_bytes)
+
+
+def upright_rgb(image: Image.Image, name: str) -> Image.Image:
+    """A copy of an open image, as its file would be decoded."""
+    try:
+        upright = _to_rgb(ImageOps.exif_transpose(image), None)
+    except (OSError, SyntaxError, ValueError) as error:  # Pillow decodes lazily
+        raise UnreadableImage(name, str(error)) from None
+    if 0 in upright.size:
+        raise UnreadableImage(name, "it has no pixels")
+    return upright
+
+
+def from_array(pixels: np.ndarray, name: str) -> Image.Image:
+    """A copy of grey, RGB or RGBA pixels, as a file of them would be decoded."""
+    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        raise UnreadableImage(name, f"its shape is {pixels.shape}, and not (height, width) or (height, width, 3)")
+    if pixels.dtype not in (np.uint8, np.uint16):
+        raise UnreadableImage(name, f"its type is {pixels.dtype}, whose range is unknown, and not uint8 or uint16")
+    colours = pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]
+    image = Image.fromarray(colours) if pixels.dtype == np.uint8 else _stretched(colours.astype(np.float32))
+    return _to_rgb(image, None)
+
+
+def views_of(image: Image.Image, framing: Framing) -> list[tuple[np.ndarray, Window]]:
+    """The pixels of each window that a network sees."""
+    gap = None if framing.tile else _REDUCING_GAP
     return [
-        (np.array(image.resize(resized, Image.Resampling.BILINEAR, box=window)), window)
-        for window, resized in framing.views(*size)
-    ], size
+        (np.array(image.resize(size, Image.Resampling.BILINEAR, window, gap)), window)
+        for window, size in framing.views(*image.size)
+    ]
+
+
+def load_views(file: ImageFile, framing: Framing) -> tuple[list[tuple[np.ndarray, Window]], tuple[int, int]]:
+    """A file's views for training, and its unscaled (width, height).
+
+    Prediction cannot take `load_image`'s shortcut: a JPEG must give the same detections as an array of its pixels.
+    """
+    if framing.tile:
+        image = load_whole(file)
+        return views_of(image, framing), image.size
+    pixels, size = load_image(file, framing.image_size, framing.resize)
+    return [(pixels, (0, 0, *size))], size
 
 
 def inspect_image(file: ImageFile, *, whole: bool = True) -> ImageHeader:
@@ -132,10 +192,15 @@ def inspect_image(file: ImageFile, *, whole: bool = True) -> ImageHeader:
         return ImageHeader(fault=error.cause)
 
 
-def _formats_for(path: str) -> tuple[str, ...]:
-    if not path.lower().endswith(_HEIF_SUFFIXES):
+def _name(file: ImageFile) -> str:
+    return str(file) if isinstance(file, str | Path) else file.path
+
+
+def _formats_for(file: ImageFile) -> tuple[str, ...]:
+    is_heif = isinstance(file, Upload) and file.content[4:11] == b"ftyphei"
+    if not (is_heif or _name(file).lower().endswith(_HEIF_SUFFIXES)):
         return _FORMATS
-    require_extra("heic", "pillow_heif", needed_by=path)
+    require_extra("heic", "pillow_heif", needed_by=_name(file))
     from pillow_heif import register_heif_opener
 
     register_heif_opener()

@@ -50,3 +50,7 @@ def shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
             break
         count += 1
     return count
+
+
+def as_id(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"0|[1-9]\d{0,17}", text) else text

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pandas as pd
@@ -90,13 +90,20 @@ def _plain(name: str) -> str:
     return re.sub(r"[()\[\],'&+#]", "", name.strip().replace(" ", "_"))
 
 
-def list_images(places: Iterable[Path]) -> pd.DataFrame:
-    """The `image_id` and `path` of each image in the given files and folders."""
+def list_files(places: Iterable[Any]) -> dict[str, str]:
+    """The path of each given file, and of each image in the given folders, by its id."""
     paths: list[str] = []
-    for place in map(Path.absolute, places):
-        paths += [str(place)] if place.is_file() else _photos_in(place)
+    for place in (Path(place).expanduser().absolute() for place in places):
+        if not place.exists():
+            raise UserError(f"{place} does not exist.")
+        paths += _photos_in(place) if place.is_dir() else [str(place)]
     paths = list(dict.fromkeys(paths))
-    return pd.DataFrame({"image_id": distinct_ids(list(map(stem, paths)), paths), "path": paths})
+    return dict(zip(distinct_ids(list(map(stem, paths)), paths), paths, strict=True))
+
+
+def list_images(places: Iterable[Path]) -> pd.DataFrame:
+    """The same, as rows of `image_id` and `path`."""
+    return pd.DataFrame(list_files(places).items(), columns=["image_id", "path"])
 
 
 def _photos_in(folder: Path) -> list[str]:

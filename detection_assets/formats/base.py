@@ -83,10 +83,6 @@ def whole_number_text(text: str) -> str:
     return re.sub(r"^(\d+)\.0+$", r"\1", text)
 
 
-def as_id(text: str) -> int | str:
-    return int(text) if re.fullmatch(r"0|[1-9]\d{0,17}", text) else text
-
-
 def numbers(texts: Sequence[str]) -> list[float]:
     """Finite numbers, with a decimal point or comma."""
     try:

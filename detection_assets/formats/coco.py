@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from detection_assets.datasets.annotations import Annotations, MaskKind
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.listing import Listing
-from detection_assets.datasets.paths import split_named, with_suffix
+from detection_assets.datasets.paths import as_id, split_named, with_suffix
 from detection_assets.datasets.text import UnreadableFile, read_json
 from detection_assets.formats.base import (
     LabelSet,
-    as_id,
     as_text,
     copy_photos,
     names_by_id,

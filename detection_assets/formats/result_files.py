@@ -67,6 +67,18 @@ def read_results(
     raise UserError(f"{path} is not COCO results (.json), a CSV of detections or masks, or a folder of YOLO text.")
 
 
+def table_results(table: pd.DataFrame) -> Results:
+    """Of a table like those that `Predictor` gives."""
+    if missing := [name for name in ("image_id", "class_name", "score", *XYXY) if name not in table]:
+        raise UserError(f"The table of predictions has no column `{missing[0]}`.")
+    rows = table.filter(["image_id", "class_name", "score", *XYXY, "attributes"])
+    if "path" in table and table.path.notna().all():
+        rows["photo"] = table.path.to_numpy()
+    if "rle" in table:
+        rows = rows.assign(mask=table.rle.to_numpy(), mask_kind="counts")
+    return Results(rows.reset_index(drop=True))
+
+
 def is_detections_csv(path: str) -> bool:
     return bool(csv_separator(path, _detection_columns))
 

@@ -1,6 +1,5 @@
 """Anyone's predictions, matched to a dataset's images and classes, as rows of the `predictions` view."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.image_names import ImageNames
 from detection_assets.datasets.masks import decode_mask
 from detection_assets.errors import UserError
-from detection_assets.formats.base import NO_CLASS, SOLE_CLASS, as_id, as_text
-from detection_assets.formats.result_files import Results, ScoreColumn, read_results
+from detection_assets.formats.base import NO_CLASS, SOLE_CLASS, as_text
+from detection_assets.formats.result_files import Results, ScoreColumn, read_results, table_results
 from detection_assets.formats.submission import submitted_size
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY, to_xywh
@@ -23,7 +22,7 @@ _ENOUGH = 10  # boxes, to judge their convention by
 
 
 def read_predictions(
-    path: Path,
+    predictions: Path | pd.DataFrame,
     dataset: Dataset,
     *,
     score_column: ScoreColumn | None = None,
@@ -37,7 +36,12 @@ def read_predictions(
     With `numbers_are_ids`, class numbers are known to be the dataset's ids.
     """
     names = ImageNames(dataset.images, split)
-    results = read_results(path, score_column, lambda name: bool(names.find(name, by_id=False)))
+    if isinstance(predictions, Path):
+        path = predictions
+        results = read_results(path, score_column, lambda name: bool(names.find(name, by_id=False)))
+    else:
+        path = Path("The table")
+        results = table_results(predictions)
     rows = results.rows
     if not np.isfinite(rows.score).all():
         raise UserError(f"{path}: the prediction at {rows.index[~np.isfinite(rows.score)][0]} has no finite score.")
@@ -176,33 +180,3 @@ def _check_convention(rows: pd.DataFrame, path: Path) -> None:
         raise UserError(
             f"Many boxes in {path} overflow their images. A `bbox` is x, y, width, height: are these corners?"
         )
-
-
-def coco_results(
-    detections: pd.DataFrame,
-    sizes: Mapping[str, tuple[int, int]],
-    class_ids: Mapping[str, int],
-    attribute_ids: Mapping[str, int],
-    paths: Mapping[str, str] | None = None,
-) -> list[dict[str, Any]]:
-    """Detections as COCO results, under the labels' original ids. `sizes` are each image's (width, height).
-
-    Given each image's path, a result also has the names that its ids stand for, so that it needs no labels.
-    """
-    results = []
-    for row in detections.itertuples():
-        result = {
-            "image_id": as_id(row.image_id),
-            "category_id": class_ids[row.class_name],
-            "bbox": [row.x1, row.y1, row.x2 - row.x1, row.y2 - row.y1],
-            "score": row.score,
-        }
-        if isinstance(row.rle, str):
-            result["segmentation"] = rle.as_coco(row.rle, *sizes[row.image_id][::-1])
-        if attribute_ids:
-            result["attribute_ids"] = [attribute_ids[name] for name in row.attributes]
-        if paths:
-            result |= {"file_name": paths[row.image_id], "category_name": row.class_name}
-            result |= {"attribute_names": list(row.attributes)} if attribute_ids else {}
-        results.append(result)
-    return results

@@ -12,7 +12,7 @@ import numpy as np
 from detection_assets.datasets.annotations import Annotations
 from detection_assets.datasets.dataset import Dataset, Dialect
 from detection_assets.datasets.listing import Listing
-from detection_assets.datasets.paths import split_named, stem, with_suffix
+from detection_assets.datasets.paths import as_id, split_named, stem, with_suffix
 from detection_assets.datasets.text import (
     Columns,
     CsvTable,
@@ -27,7 +27,6 @@ from detection_assets.datasets.text import (
 from detection_assets.formats.base import (
     SOLE_CLASS,
     LabelSet,
-    as_id,
     cannot_hold,
     copy_photos,
     names_by_id,

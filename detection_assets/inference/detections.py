@@ -1,13 +1,14 @@
 """From resized images to rows of detections in original pixels, whichever engine runs the network."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from detection_assets.bars import bar
 from detection_assets.datasets.images import ImageFile, load_views
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
@@ -17,9 +18,13 @@ from detection_assets.models.detections import Detections
 from detection_assets.settings.card import PAD_VALUE, ModelCard
 from detection_assets.store.memos import in_threads
 
-Engine = Callable[[np.ndarray], Detections[np.ndarray]]  # takes (batch, height, width, 3) uint8 images
+# It takes (batch, height, width, 3) uint8 images, and for each class the score below which a detection is not wanted.
+Engine = Callable[[np.ndarray, np.ndarray | None], Detections[np.ndarray]]
 
-_BATCH_PIXELS = 1 << 20
+BATCH_PIXELS = 1 << 20
+
+_TEXT_COLUMNS = ("image_id", "class_name", "rle")
+_TEXT = pd.api.types.pandas_dtype("str")
 
 
 class Picture(NamedTuple):
@@ -32,17 +37,23 @@ class Picture(NamedTuple):
 def load_pictures(ids: Sequence[str], files: Sequence[ImageFile], framing: Framing) -> Iterator[list[Picture]]:
     """Every view of the images, a few dozen images at a time, decoded on every core."""
     step = 4 if framing.tile else 64
-    for start in range(0, len(files), step):
-        loaded = in_threads(lambda file: load_views(file, framing), files[start : start + step])
-        yield [
-            Picture(image_id, pixels, size, window)
-            for image_id, (views, size) in zip(ids[start : start + step], loaded, strict=True)
-            for pixels, window in views
-        ]
+    with bar("Resizing images", len(files)) as update:
+        for start in range(0, len(files), step):
+            loaded = in_threads(lambda file: load_views(file, framing), files[start : start + step])
+            update(start + len(loaded))
+            yield [
+                Picture(image_id, pixels, size, window)
+                for image_id, (views, size) in zip(ids[start : start + step], loaded, strict=True)
+                for pixels, window in views
+            ]
 
 
 def detect(
-    card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresholds: Mapping[str, float] | None = None
+    card: ModelCard,
+    engine: Engine,
+    pictures: Sequence[Picture],
+    thresholds: Mapping[str, float] | None = None,
+    batch_pixels: int = BATCH_PIXELS,
 ) -> pd.DataFrame:
     """Detections with the columns of the `predictions` view, and `attribute_scores` where the model has attributes.
 
@@ -52,27 +63,33 @@ def detect(
     for position, picture in enumerate(pictures):
         by_shape[card.input_shape(*picture.pixels.shape[:2])].append(position)
     floors = np.array([(thresholds or {}).get(name, 0.0) for name in card.classes])
-    tables = []
-    sources = []  # each row's place in `pictures`
+    min_scores = np.nextafter(floors.astype(np.float32), 0)  # so that rounding loses nothing
+    parts = []
     for shape, positions in by_shape.items():
-        batch_size = max(1, _BATCH_PIXELS // (shape[0] * shape[1])) if card.batches_images else 1
+        batch_size = max(1, batch_pixels // (shape[0] * shape[1])) if card.batches_images else 1
         for start in range(0, len(positions), batch_size):
             batch_positions = np.array(positions[start : start + batch_size])
             batch = [pictures[position] for position in batch_positions]
-            detections, cut = _in_original_pixels(card, engine(_padded(batch, shape)), batch, floors)
-            table = _table(card, detections, batch)
-            tables.append(table.assign(cut=cut) if card.tile else table)
-            sources.append(batch_positions[detections.image])
-    source = np.concatenate(sources)
-    table = tables[0]
-    if len(tables) > 1:
-        order = np.argsort(source, kind="stable")
-        table = pd.concat(tables, ignore_index=True).take(order).reset_index(drop=True)
-        source = source[order]
-    return stitch(table.assign(source=source), card.max_detections) if card.tile else table
+            detections, cut = _in_original_pixels(card, engine(padded(batch, shape), min_scores), batch, floors)
+            parts.append(_columns(card, detections, batch) | {"cut": cut, "source": batch_positions[detections.image]})
+    order = np.argsort(np.concatenate([part["source"] for part in parts]), kind="stable")
+    columns = {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+    if card.tile:
+        return stitch(_table(columns), card.max_detections)
+    del columns["cut"], columns["source"]
+    return _table(columns)
 
 
-def _padded(pictures: Sequence[Picture], shape: tuple[int, int]) -> np.ndarray:
+def no_detections() -> pd.DataFrame:
+    names = ["image_id", "class_name", "score", *XYXY, "attributes", "rle"]
+    return _table({name: np.zeros(0, float if name in ("score", *XYXY) else object) for name in names})
+
+
+def _table(columns: dict[str, np.ndarray]) -> pd.DataFrame:
+    return pd.DataFrame(columns | {name: pd.array(columns[name], _TEXT) for name in _TEXT_COLUMNS}, copy=False)
+
+
+def padded(pictures: Sequence[Picture], shape: tuple[int, int]) -> np.ndarray:
     batch = np.full((len(pictures), *shape, 3), PAD_VALUE, np.uint8)
     for canvas, picture in zip(batch, pictures, strict=True):
         canvas[: picture.pixels.shape[0], : picture.pixels.shape[1]] = picture.pixels
@@ -107,19 +124,22 @@ def _in_original_pixels(
     return replace(detections, box=boxes, score=scores, mask_window=mask_windows)[rows], cut[rows]
 
 
-def _table(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture]) -> pd.DataFrame:
+def _columns(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture]) -> dict[str, np.ndarray]:
     count = len(detections.image)
-    masks: list[str | None] = [None] * count
+    boxes = detections.box
+    masks = np.full(count, None)
     if detections.mask is not None and detections.mask_window is not None:
-        places = zip(detections.mask, detections.mask_window.tolist(), detections.image.tolist(), strict=True)
-        masks = [rle.paste(mask, window, *pictures[image].size[::-1]) for mask, window, image in places]
+        sizes = np.array([picture.size for picture in pictures])[detections.image]
+        places = zip(detections.mask, detections.mask_window.tolist(), sizes.tolist(), strict=True)
+        masks = np.array([rle.paste(mask, window, height, width) for mask, window, (width, height) in places], object)
+        boxes = boxes_around(masks, sizes, boxes) if card.boxes_from_masks else boxes
     columns = {
-        "image_id": pd.array([picture.image_id for picture in pictures], dtype=str).take(detections.image),
-        "class_name": pd.array(card.classes, dtype=str).take(detections.label),
+        "image_id": np.array([picture.image_id for picture in pictures], object)[detections.image],
+        "class_name": np.array(card.classes, object)[detections.label],
         "score": detections.score.astype(float),
-        **dict(zip(XYXY, detections.box.T, strict=True)),
+        **dict(zip(XYXY, boxes.T, strict=True)),
         "attributes": np.fromiter([[]] * count, object),
-        "rle": pd.array(masks, dtype=str),
+        "rle": masks,
     }
     if detections.attributes is not None:
         has_attributes = np.isin(card.classes, card.classes_with_attributes)[detections.label, None]
@@ -128,15 +148,11 @@ def _table(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequen
         names = np.array(card.attributes, dtype=object)
         columns["attributes"] = np.fromiter((names[row].tolist() for row in present), object)
         columns["attribute_scores"] = np.fromiter(scores, object)
-    table = pd.DataFrame(columns, copy=False)
-    if card.boxes_from_masks and detections.mask is not None:
-        return fit_boxes_to_masks(table, np.array([picture.size for picture in pictures])[detections.image])
-    return table
+    return columns
 
 
-def fit_boxes_to_masks(detections: pd.DataFrame, sizes: np.ndarray) -> pd.DataFrame:
-    """Each box becomes its mask's extent, unless that is empty. `sizes` holds each row's image's width and height."""
-    masks = zip(detections.rle, sizes.tolist(), strict=True)
-    extents, areas = rle.measure([rle.as_coco(mask, height, width) for mask, (width, height) in masks])
-    boxes = np.where(areas[:, None] > 0, extents, detections[XYXY].to_numpy(float))
-    return detections.assign(**dict(zip(XYXY, boxes.T, strict=True)))
+def boxes_around(masks: Iterable[str], sizes: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Each mask's extent, or its row of `boxes` if it is empty. `sizes` holds each one's image's width and height."""
+    sized = zip(masks, sizes.tolist(), strict=True)
+    extents, areas = rle.measure([rle.as_coco(mask, height, width) for mask, (width, height) in sized])
+    return np.where(areas[:, None] > 0, extents, boxes)

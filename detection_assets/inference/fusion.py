@@ -1,11 +1,17 @@
 """One set of detections from several: of an ensemble's members, of flips and scales, or of an image's tiles."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from detection_assets.geometry.boxes import XYXY, box_iou
+from detection_assets.models.detections import Detections
+from detection_assets.settings.card import ModelCard
+
+if TYPE_CHECKING:
+    from detection_assets.inference.detections import Engine
 
 SAME_OBJECT_IOU = 0.55
 
@@ -38,6 +44,27 @@ def stitch(rows: pd.DataFrame, limit: int) -> pd.DataFrame:
     rows = _best(rows, 5 * limit)
     is_leader = _leaders(rows, rows.cut.to_numpy(bool)) == np.arange(len(rows))
     return _best(rows[is_leader].drop(columns=["source", "cut"]), limit)
+
+
+def with_nms(card: ModelCard, engine: "Engine") -> "Engine":
+    """The engine, followed by the NMS that its graph may have been exported without."""
+
+    def run(images: np.ndarray, min_scores: np.ndarray | None) -> Detections[np.ndarray]:
+        candidates = engine(images, min_scores)
+        kept: list[int] = []
+        for image in range(len(images)):
+            free = np.flatnonzero(candidates.image == image)
+            free = free[np.argsort(-candidates.score[free], kind="stable")]
+            limit = len(kept) + card.max_detections
+            while len(free) and len(kept) < limit:
+                best = free[0]
+                free = free[1:]
+                kept.append(best)
+                overlaps = box_iou(candidates.box[free], candidates.box[best]) > card.pending_nms_iou
+                free = free[~(overlaps & (candidates.label[free] == candidates.label[best]))]
+        return candidates[np.array(kept, int)]
+
+    return run if card.pending_nms_iou else engine
 
 
 def choose_weights(

@@ -1,23 +1,32 @@
-"""Using a trained model from Python."""
+"""A model's folder, ready to predict."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from detection_assets.datasets.images import ImageFile, image_files
-from detection_assets.datasets.photos import list_images
-from detection_assets.errors import DamagedError, UserError
+from detection_assets.bars import bar
+from detection_assets.datasets.images import image_files, views_of
+from detection_assets.errors import UserError
 from detection_assets.evaluation.thresholds import above
+from detection_assets.geometry.framing import Framing
 from detection_assets.inference import tta
-from detection_assets.inference.detections import Engine, detect, load_pictures
-from detection_assets.inference.fusion import cluster, fuse
-from detection_assets.models.detections import Detections
+from detection_assets.inference.detections import BATCH_PIXELS, Engine, Picture, detect, no_detections
+from detection_assets.inference.fusion import cluster, fuse, with_nms
+from detection_assets.inference.onnx_engine import OnnxEngine
+from detection_assets.inference.results import Outcome, Results
+from detection_assets.inference.sources import Inputs, Source, sources
 from detection_assets.settings.card import (
     CARD_FILE,
+    Calibration,
     Card,
     EnsembleCard,
     ModelCard,
@@ -25,6 +34,9 @@ from detection_assets.settings.card import (
     read_card,
     read_network_card,
 )
+from detection_assets.store.memos import in_threads, usable_cores
+
+logger = logging.getLogger(__name__)
 
 ONNX_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.safetensors"
@@ -32,60 +44,150 @@ LAST_WEIGHTS_FILE = "last.safetensors"  # only where the best epoch was not the 
 
 EngineName = Literal["auto", "onnx", "torch"]
 Thresholds = Mapping[str, float]
-Finder = Callable[[list[str], list[ImageFile], Thresholds], pd.DataFrame]  # takes image ids and their files
+Pictures = Mapping[Framing, list[Picture]]  # the same images, as each pass sees them
+Finder = Callable[[Pictures, Thresholds], pd.DataFrame]
 
-_IMAGES_A_PASS = 64
+_IMAGES_A_PASS = 8
+_ONNX_BATCH_PIXELS = 1 << 17  # on a CPU, a larger batch only falls out of the cache
 
 
 class Predictor:
     """A model's folder, ready to predict: a champion, an export or a model artifact.
 
     With `engine="auto"`, an export runs through ONNX Runtime, which needs no PyTorch, unless `device` names a GPU.
-    `last_epoch` takes a model's final weights in place of its best.
+    `last_epoch` takes a model's final weights in place of its best, and `calibration` replaces its card's.
     """
 
     def __init__(
-        self, folder: str | Path, *, engine: EngineName = "auto", device: str = "auto", last_epoch: bool = False
-    ) -> None:
-        folder = Path(folder).resolve()  # once, so that a promotion cannot mix two models' files
-        if not (folder / CARD_FILE).is_file():
-            raise UserError(f"{folder} is not a model's folder: it has no {CARD_FILE}.")
-        self.card = read_card(folder)
-        finders = []
-        for network in network_folders(folder):
-            card = read_network_card(network)
-            passes = tta.passes(card, load_engine(card, network, engine, device, last_epoch))
-            finders.append(_fused(card, [partial(_find, *one_pass) for one_pass in passes], [1.0] * len(passes)))
-        weights = list(self.card.weights.values()) if isinstance(self.card, EnsembleCard) else [1.0]
-        self._find = _fused(self.card, finders, weights)
-
-    def predict(self, images: str | Path | Iterable[str | Path], *, min_score: float | None = None) -> pd.DataFrame:
-        """Detections in image files and folders, above `min_score` or else each class's own threshold."""
-        places = [images] if isinstance(images, str | Path) else images
-        return self.predict_listed(list_images(map(Path, places)), min_score=min_score)
-
-    def predict_listed(
         self,
-        images: pd.DataFrame,
+        folder: str | Path,
         *,
-        min_score: float | Thresholds | None = None,
-        advance: Callable[[int], None] = lambda done: None,
-    ) -> pd.DataFrame:
-        """The same for rows of `image_id` and `path`, whose files are checked if they have a `content_hash`.
+        engine: EngineName = "auto",
+        device: str = "auto",
+        last_epoch: bool = False,
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.folder = Path(folder).expanduser().resolve()  # once, so that a promotion cannot mix two models' files
+        if not (self.folder / CARD_FILE).is_file():
+            raise UserError(f"{self.folder} is not a model's folder: it has no {CARD_FILE}.")
+        self.card = read_card(self.folder).model_copy(update=dict(calibration or {}))
+        self._networks = []
+        for network in network_folders(self.folder):
+            card = read_network_card(network)
+            self._networks.append((card, load_engine(card, network, engine, device, last_epoch)))
+        self._framings = {each.framing for network in self._networks for each, _ in tta.passes(*network)}
+        self.lanes = min(map(_lanes, *zip(*self._networks, strict=True)))  # the passes worth making at once
 
-        `min_score` may be given by class. `advance` hears how many more images are done.
+    def predict(self, images: Inputs, *, min_score: float | None = None, every: int = 1) -> pd.DataFrame:
+        """Detect objects, and return a row for each.
+
+        Args:
+            images: A file, a folder, a video, a PIL image, an RGB array or an encoded image's bytes; or several.
+            min_score: In place of each class's own threshold, which was chosen on val.
+            every: Of a video's frames, or of images in memory, take only every n-th.
+
+        Returns:
+            The columns `image_id`, `class_name`, `score`, `x1`, `y1`, `x2`, `y2`, `attributes`, `rle`, `class_id`,
+            `path`, `image_width` and `image_height`; for videos, also `frame` and `seconds`. Boxes are in the
+            image's own pixels. An image that cannot be read is logged, and has its cause under its id in
+            `attrs["not_processed"]`. Any other image without a row holds nothing.
+
+        Raises:
+            UserError: A path does not exist, or no image can be read.
         """
-        thresholds = self.card.score_thresholds if min_score is None else min_score
-        if not isinstance(thresholds, Mapping):
-            thresholds = dict.fromkeys(self.card.classes, thresholds)
-        ids = images.image_id.tolist()
-        files = image_files(images)
-        tables = []
-        for start in range(0, len(ids), _IMAGES_A_PASS):
-            rows = slice(start, start + _IMAGES_A_PASS)
-            tables.append(self._find(ids[rows], files[rows], thresholds))
-            advance(len(ids[rows]))
-        return _joined(tables)
+        results = Results.joined(
+            [part.without_pixels() for part in self.process_all(sources(images, every), min_score)]
+        )
+        errors = [outcome.error for outcome in results.outcomes if outcome.error]
+        if errors and len(errors) == len(results.outcomes):
+            raise errors[0]
+        for error in errors:
+            logger.warning(error)
+        return results.table(self.card)
+
+    def stream(self, images: Inputs, *, min_score: float | None = None, every: int = 1) -> Iterator[pd.DataFrame]:
+        """Yield a table like `predict`'s for each frame or image, and read the next only when it is asked for.
+
+        A table may be empty, so its `attrs` also give its `image_id`, `path`, `frame` and `seconds`.
+        """
+        for source in sources(images, every):
+            results = self.process([source], min_score)
+            if error := results.outcomes[0].error:
+                logger.warning(error)
+            table = results.table(self.card)
+            table.attrs |= {name: getattr(source, name) for name in ("image_id", "path", "frame", "seconds")}
+            yield table
+
+    def predict_listed(self, images: pd.DataFrame, *, min_score: float | Thresholds | None = None) -> pd.DataFrame:
+        """Detections for rows of `image_id` and `path`, whose files are checked if they have a `content_hash`.
+
+        An image that cannot be read raises its error. `min_score` may be given by class.
+        """
+        parts: list[Results] = []
+        with bar("Predicting images", len(images)) as update:
+            for part in self.process_all(map(Source, images.image_id.tolist(), image_files(images)), min_score):
+                for error in filter(None, (outcome.error for outcome in part.outcomes)):
+                    raise error
+                parts.append(part)
+                update(min(len(parts) * _IMAGES_A_PASS, len(images)))
+        return Results.joined(parts).detections
+
+    def process_all(self, given: Iterable[Source], min_score: float | Thresholds | None) -> Iterator[Results]:
+        """The results of a few images at a time, in order. Only a few passes are ever read ahead."""
+        remaining = iter(given)
+        passes = iter(lambda: list(itertools.islice(remaining, _IMAGES_A_PASS)), [])
+        first = list(itertools.islice(passes, 2))
+        if self.lanes == 1 or len(first) < 2:
+            yield from (self.process(images, min_score) for images in itertools.chain(first, passes))
+            return
+        pending: deque[Future[Results]] = deque()
+        with ThreadPoolExecutor(self.lanes) as pool:
+            for images in itertools.chain(first, passes):
+                pending.append(pool.submit(self.process, images, min_score, in_a_lane=True))
+                if len(pending) > self.lanes:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+
+    def process(
+        self, images: Sequence[Source], min_score: float | Thresholds | None, *, in_a_lane: bool = False
+    ) -> Results:
+        """One pass. `in_a_lane` says that up to `lanes` threads are making one each."""
+        loaded = list(map(self._load, images)) if in_a_lane else in_threads(self._load, images)
+        outcomes = [outcome for outcome, _ in loaded]
+        if all(outcome.error for outcome in outcomes):
+            return Results(outcomes, no_detections())
+        pictures = {framing: [view for _, own in loaded for view in own.get(framing, ())] for framing in self._framings}
+        return Results(outcomes, self._finder(in_a_lane)(pictures, self._thresholds(min_score)))
+
+    def _load(self, source: Source) -> tuple[Outcome, Pictures]:
+        try:
+            image = source.load()
+        except UserError as error:
+            return Outcome(source, error=error), {}
+        pictures = {
+            framing: [
+                Picture(source.image_id, pixels, image.size, window) for pixels, window in views_of(image, framing)
+            ]
+            for framing in self._framings
+        }
+        return Outcome(source, image.size), pictures
+
+    def _thresholds(self, min_score: float | Thresholds | None) -> Thresholds:
+        if min_score is None:
+            return self.card.score_thresholds
+        return min_score if isinstance(min_score, Mapping) else dict.fromkeys(self.card.classes, min_score)
+
+    def _finder(self, in_a_lane: bool) -> Finder:
+        finders = []
+        for card, engine in self._networks:
+            batch_pixels = BATCH_PIXELS
+            if isinstance(engine, OnnxEngine):
+                batch_pixels = _ONNX_BATCH_PIXELS
+                engine = with_nms(card, engine.shared if in_a_lane and self.lanes > 1 else engine)
+            passes = [partial(_find, *one_pass, batch_pixels) for one_pass in tta.passes(card, engine)]
+            finders.append(_fused(card, passes, [1.0] * len(passes)))
+        weights = list(self.card.weights.values()) if isinstance(self.card, EnsembleCard) else [1.0]
+        return _fused(self.card, finders, weights)
 
 
 def load_engine(card: ModelCard, folder: Path, name: EngineName, device: str, last_epoch: bool) -> Engine:
@@ -93,7 +195,9 @@ def load_engine(card: ModelCard, folder: Path, name: EngineName, device: str, la
     if name == "onnx" and not exported:
         raise UserError(f"{folder} has no {ONNX_FILE}; this model is served through PyTorch.")
     if name == "onnx" or (name == "auto" and exported and device in ("auto", "cpu")):
-        return onnx_engine(folder / ONNX_FILE)
+        return OnnxEngine(folder / ONNX_FILE)
+    if not find_spec("torch"):
+        raise UserError(f"{folder} has no {ONNX_FILE}, or a GPU was asked for, and PyTorch is not installed.")
     from detection_assets.inference.devices import choose_hardware
     from detection_assets.inference.torch_engine import load_detector, place, torch_engine
     from detection_assets.models.folding import fold_norms
@@ -105,42 +209,23 @@ def load_engine(card: ModelCard, folder: Path, name: EngineName, device: str, la
     return torch_engine(place(detector, hardware.device), hardware)
 
 
-def onnx_engine(path: Path) -> Engine:
-    import onnxruntime
-    from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidProtobuf
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # errors; its warnings are about its own optimisations
-    # Spinning threads would starve the decoders and the post-processing.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except (Fail, InvalidArgument, InvalidProtobuf) as error:
-        raise DamagedError(f"{path} cannot be loaded: {error}") from None
-    names = [output.name for output in session.get_outputs()]
-
-    def run(images: np.ndarray) -> Detections[np.ndarray]:
-        return Detections(**dict(zip(names, session.run(None, {"images": images}), strict=True)))
-
-    return run
+def _lanes(card: ModelCard, engine: Engine) -> int:
+    """A light network goes faster with an image to each core, as far as a batch's worth of memory allows."""
+    if not (isinstance(engine, OnnxEngine) and engine.is_light and card.batches_images):
+        return 1
+    return min(usable_cores(), max(2, BATCH_PIXELS // card.image_size**2))
 
 
 def _find(
-    card: ModelCard, engine: Engine, ids: list[str], files: list[ImageFile], thresholds: Thresholds
+    card: ModelCard, engine: Engine, batch_pixels: int, pictures: Pictures, thresholds: Thresholds
 ) -> pd.DataFrame:
-    batches = load_pictures(ids, files, card.framing)
-    detections = _joined([detect(card, engine, pictures, thresholds) for pictures in batches])
+    detections = detect(card, engine, pictures[card.framing], thresholds, batch_pixels)
     return detections.drop(columns="attribute_scores") if card.attributes else detections
 
 
-def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
-    return tables[0] if len(tables) == 1 else pd.concat(tables, ignore_index=True)
-
-
 def _fused(card: Card, finders: Sequence[Finder], weights: Sequence[float]) -> Finder:
-    def find(ids: list[str], files: list[ImageFile], thresholds: Thresholds) -> pd.DataFrame:
-        detections = fuse(cluster([finder(ids, files, {}) for finder in finders]), weights, card.max_detections)
+    def find(pictures: Pictures, thresholds: Thresholds) -> pd.DataFrame:
+        detections = fuse(cluster([finder(pictures, {}) for finder in finders]), weights, card.max_detections)
         # An ensemble gives only what all of its members give.
         if not card.masks:
             detections["rle"] = pd.array([None] * len(detections), dtype=str)

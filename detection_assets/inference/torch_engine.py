@@ -47,9 +47,11 @@ def as_input(images: Tensor) -> Tensor:
 def torch_engine(detector: Detector, hardware: Hardware, *, boxes_only: bool = False) -> Engine:
     """The detector must be in place. Placing it again would move some weights from under a training's averages."""
 
-    def run(images: np.ndarray) -> Detections[np.ndarray]:
+    def run(images: np.ndarray, min_scores: np.ndarray | None = None) -> Detections[np.ndarray]:
+        pixels = as_input(torch.from_numpy(images).to(hardware.device))
+        floors = None if min_scores is None else torch.from_numpy(min_scores).to(hardware.device)
         with torch.no_grad(), hardware.autocast():
-            detections = detector(as_input(torch.from_numpy(images).to(hardware.device)), boxes_only=boxes_only)
+            detections = detector(pixels, floors, boxes_only=boxes_only)
         return detections.map(lambda values: values.cpu().numpy())
 
     return run

@@ -29,13 +29,13 @@ def _scaled(card: ModelCard, scale: float) -> ModelCard:
 
 
 def _mirrored(engine: Engine) -> Engine:
-    def run(images: np.ndarray) -> Detections[np.ndarray]:
+    def run(images: np.ndarray, min_scores: np.ndarray | None) -> Detections[np.ndarray]:
         width = images.shape[2]
 
         def flipped(boxes: np.ndarray) -> np.ndarray:
             return boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]
 
-        detections = engine(np.ascontiguousarray(images[:, :, ::-1]))
+        detections = engine(np.ascontiguousarray(images[:, :, ::-1]), min_scores)
         detections = replace(detections, box=flipped(detections.box))
         if detections.mask is None or detections.mask_window is None:
             return detections

@@ -145,8 +145,13 @@ class Detector(nn.Module, ABC, Generic[SettingsT]):
         """The terms of the batch's loss, in float32 even under autocast."""
 
     @abstractmethod
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
-        """Detections after NMS, with masks and attributes if the card has them and `boxes_only` is off."""
+    def forward(
+        self, images: Tensor, min_scores: Tensor | None = None, *, boxes_only: bool = False
+    ) -> Detections[Tensor]:
+        """Detections after NMS, with masks and attributes if the card has them and `boxes_only` is off.
+
+        The caller will drop whatever scores under its class's `min_scores`, so no mask need be made for it.
+        """
 
     @staticmethod
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> CellTargets | None:

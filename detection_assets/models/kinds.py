@@ -1,7 +1,9 @@
 """The table of kinds, ours and other packages'. Nothing outside `models` names one."""
 
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import PlainValidator, SerializeAsAny, ValidationInfo
@@ -12,6 +14,7 @@ from detection_assets.models.ensemble import ENSEMBLE, EnsembleSettings
 from detection_assets.models.grid.settings import GridSettings
 from detection_assets.models.huggingface.settings import HuggingFaceSettings
 from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
+from detection_assets.models.start import inherited
 from detection_assets.models.yolo_v1.settings import YoloV1Settings
 from detection_assets.settings.models import ModelSettings
 
@@ -48,12 +51,21 @@ def detector_class(kind: str) -> "type[Detector]":
     return settings_class(kind).detector()
 
 
+def _of_start(values: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    """A bundle that cannot be read fails its model's training, and not every command."""
+    with suppress(UserError):
+        if isinstance(values.get("start_from"), str):
+            own = inherited(Path(info.context or ".", Path(values["start_from"]).expanduser()))
+            return own if values.get("kind", own["kind"]) == own["kind"] else {}
+    return {}
+
+
 def _parse_by_kind(values: Any, info: ValidationInfo) -> ModelSettings | EnsembleSettings:
     if isinstance(values, ModelSettings | EnsembleSettings):
         return values
     if not isinstance(values, dict | None):
         raise ValueError("a model is a mapping of its settings")
-    values = {"kind": DEFAULT_KIND} | (values or {})
+    values = {"kind": DEFAULT_KIND} | _of_start(values or {}, info) | (values or {})
     if values["kind"] == ENSEMBLE:
         return EnsembleSettings.model_validate(values)
     if values["kind"] == AUTO:

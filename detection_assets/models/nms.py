@@ -10,39 +10,43 @@ MIN_SCORE = 0.01  # what lies below adds almost nothing to AP
 NMS_IOU = 0.6
 
 
-def select(boxes: Tensor, scores: Tensor, limit: int) -> tuple[Detections[Tensor], Tensor]:
-    """Up to `limit` detections an image from (batch, cells, 4) boxes and (batch, cells, classes) scores.
+def select(
+    boxes: Tensor, scores: Tensor, limit: int, min_scores: Tensor | None = None, iou: float = NMS_IOU
+) -> tuple[Detections[Tensor], Tensor]:
+    """Up to `limit` detections an image from (batch, cells, classes) scores, of those over their class's `min_scores`.
 
-    Also returns the cell that each came from.
+    `boxes` are (batch, cells, 4), or (batch, cells, classes, 4). Also returns the cell that each came from.
     """
     classes = scores.shape[2]
-    flat = scores.flatten(1)
+    flat = (scores if min_scores is None else scores * (scores > min_scores)).flatten(1)
     scores, places = flat.topk(torch.sym_min(5 * limit, flat.shape[1]), dim=1)
     cells = places // classes
     labels = places % classes
-    boxes = boxes.gather(1, cells[..., None].expand(-1, -1, 4))
-    image, kept = (_suppress_in_onnx if torch.onnx.is_in_onnx_export() else _suppress)(boxes, scores, labels, limit)
+    rows = cells if boxes.dim() == 3 else places
+    boxes = boxes.flatten(1, -2).gather(1, rows[..., None].expand(-1, -1, 4))
+    image, kept = suppress(boxes, scores, labels, limit, iou, MIN_SCORE)
     return Detections(image, boxes[image, kept], scores[image, kept], labels[image, kept]), cells[image, kept]
 
 
-def _suppress(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    counts = (scores > MIN_SCORE).sum(dim=1).tolist()  # the scores are sorted
+def suppress(
+    boxes: Tensor, scores: Tensor, groups: Tensor, limit: int, iou: float, min_score: float
+) -> tuple[Tensor, Tensor]:
+    """The image and the place of each of (batch, n, 4) boxes that NMS keeps within its group. Scores are sorted."""
+    if torch.onnx.is_in_onnx_export():
+        # ONNX's operator takes a whole batch. Groups are moved apart so that they never suppress each other.
+        apart = boxes + (groups * (boxes.max() - boxes.min() + 1))[..., None]
+        options = torch.tensor([limit]), torch.tensor([iou]), torch.tensor([min_score])
+        count = rows_where(scores > min_score).shape[0]  # a size that the exporter knows to depend on the data
+        chosen = torch.onnx.ops.symbolic(
+            "NonMaxSuppression", (apart, scores[:, None], *options), dtype=torch.int64, shape=(count, 3)
+        )
+        chosen = chosen[rows_where(chosen[:, 0] >= 0)[:, 0]]  # all of them, since the graph takes `count` at its word
+        return chosen[:, 0], chosen[:, 2]
     kept = [
-        batched_nms(boxes[image, :count], scores[image, :count], labels[image, :count], NMS_IOU)[:limit]
-        for image, count in enumerate(counts)
+        batched_nms(boxes[image, :count], scores[image, :count], groups[image, :count], iou)[:limit]
+        for image, count in enumerate((scores > min_score).sum(dim=1).tolist())
     ]
     return torch.cat([torch.full_like(rows, image) for image, rows in enumerate(kept)]), torch.cat(kept)
-
-
-def _suppress_in_onnx(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """ONNX's operator takes a whole batch. Classes are moved apart so that they never suppress each other."""
-    apart = boxes + (labels * (boxes.max() - boxes.min() + 1))[..., None]
-    options = torch.tensor([limit]), torch.tensor([NMS_IOU]), torch.tensor([MIN_SCORE])
-    count = rows_where(scores > MIN_SCORE).shape[0]  # a size that the exporter knows to depend on the data
-    chosen = torch.onnx.ops.symbolic(
-        "NonMaxSuppression", (apart, scores[:, None], *options), dtype=torch.int64, shape=(count, 3)
-    )
-    return chosen[:, 0], chosen[:, 2]
 
 
 def rows_where(condition: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 import dagster as dg
 
 from detection_assets.errors import UserError
-from detection_assets.orchestration import webhook
 from detection_assets.orchestration.building import identifier
+from detection_assets.pipeline import webhook
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.store.fingerprints import fingerprint
 from detection_assets.store.stage import identity

@@ -5,9 +5,8 @@ from typing import Any
 import dagster as dg
 
 from detection_assets.datasets.audit import CHECKS, Finding
-from detection_assets.orchestration import webhook
 from detection_assets.orchestration.building import picture, result, stage_asset, table
-from detection_assets.pipeline import outputs
+from detection_assets.pipeline import outputs, webhook
 from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.pruning import prune
@@ -76,7 +75,10 @@ def data_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
         for finding in failed:
             log = context.log.error if finding.blocks else context.log.warning
             log(f"{finding.name}: {finding.summary}")
-        return result(artifact, checks=list(map(_check_result, artifact.facts.findings)), failed_checks=len(failed))
+        checks = list(map(_check_result, artifact.facts.findings))
+        warnings = ", ".join(finding.name for finding in failed if not finding.blocks) or None
+        blocked = bool(artifact.facts.blocking)
+        return result(artifact, checks=checks, failed_checks=len(failed), blocked=blocked, warnings=warnings)
 
     @stage_asset(dataset, "profile", ["splits"], {"html", "plotly"})
     def profile(context: Context) -> dg.MaterializeResult:
@@ -103,11 +105,7 @@ def release_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
         """The model in service. A challenger replaces it only when it is significantly better on val."""
         decisions = promote_best(dataset)
         for decision in decisions:
-            text = f"{dataset.name}/{decision.model} {decision.version} was {decision.decision}: {decision.reason}"
-            context.log.info(text)
-            if decision.bundle:
-                details = {"dataset": dataset.name, "model": decision.model, "version": decision.version}
-                webhook.post(dataset.project.webhook, context.log, decision.decision, text, **details)
+            webhook.announce(dataset, context.log, decision)
         metadata: dict[str, Any] = {}
         registry = Registry(dataset.state)
         if release := registry.champion():

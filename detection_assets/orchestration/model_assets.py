@@ -11,7 +11,7 @@ from detection_assets.orchestration.building import picture, result, stage_asset
 from detection_assets.orchestration.executors import ON_GPU_QUEUE
 from detection_assets.pipeline import outputs
 from detection_assets.pipeline.model import ModelPipeline
-from detection_assets.release.model import TrainedModel
+from detection_assets.release.model import TrainedModel, now
 from detection_assets.settings.card import EnsembleCard
 from detection_assets.settings.models import ModelSettings
 from detection_assets.stages.evaluation import JUDGED_SPLITS
@@ -125,10 +125,12 @@ def _training_assets(pipeline: ModelPipeline, settings: ModelSettings) -> list[d
         """The trained weights, with all that is needed to use them."""
         config = dict(context.op_execution_context.op_config)
         force = config.pop("force")
+        started = now()
         trained = pipeline.model(settings.overridden(config), force=force, channel=pipes.channel(context))
         assert trained.provenance.training
         shown = {"val_ap", "epochs", "best_epoch", "seconds", "hardware"}
         summary = trained.provenance.training.model_dump(include=shown)
+        summary["trained"] = trained.provenance.created_at >= started
         return _model_result(
             trained, **summary, overrides=pipeline.overrides(trained), parent=trained.provenance.parent
         )

@@ -3,11 +3,13 @@
 import logging
 from dataclasses import dataclass, replace
 
+from detection_assets.errors import UserError
 from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import look_up
 from detection_assets.evaluation.thresholds import choose_thresholds
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import CHAMPION_PREDICTIONS, ModelPipeline, calibration_of
+from detection_assets.pipeline.serving import Served
 from detection_assets.release.bundle import Bundle
 from detection_assets.release.judge import Judgement, judge
 from detection_assets.release.model import now
@@ -57,6 +59,40 @@ def promote_best(dataset: DatasetPipeline) -> list[Release]:
         registry.record(updates)
     _refresh_reports(registry, challengers, promoted=any(row.decision == "promoted" for row in decisions))
     return decisions + updates
+
+
+def promote(dataset: DatasetPipeline, chosen: Served) -> Release | None:
+    """Put a version in service, whatever the gate and the comparison said. None if it is in service already."""
+    registry = Registry(dataset.state)
+    challenger = None
+    bundle = chosen.bundle
+    if not chosen.release:
+        pipeline = ModelPipeline(dataset, chosen.model)
+        is_current = pipeline.current_model().version == chosen.version
+        challenger = _challenger(pipeline if is_current else replace(pipeline, pinned=chosen.bundle.model))
+        if not challenger.export.facts.verified:
+            raise UserError(f"{chosen.model} {chosen.version} cannot be promoted: {challenger.obstacles[0]}.")
+        bundle = Bundle.open(challenger.export.folder, challenger.export.manifest)
+    if slowness := _slowness(dataset, chosen.model, bundle):  # the next run would replace it
+        raise UserError(f"{chosen.model} {chosen.version} cannot be promoted: {slowness[0]}. Raise that limit first.")
+    with registry.deciding():
+        champion = registry.champion()
+        if champion and champion.bundle == (chosen.release.bundle if chosen.release else None):
+            return None
+        if champion and challenger and champion.version == chosen.version:
+            return None
+        earlier = next(
+            (release for release in reversed(registry.releases()) if release.version == chosen.version), None
+        )
+        reason = "chosen with `detection-assets promote`"
+        reason += f", although it was rejected: {earlier.reason}" if earlier and earlier.decision == "rejected" else ""
+        if challenger:
+            release = _promotion(registry, challenger, reason)._replace(floors=None)
+        else:
+            assert chosen.release
+            release = Release(chosen.model, chosen.version, now(), "promoted", reason, bundle=chosen.release.bundle)
+        registry.record([release])
+    return release
 
 
 def _challenger(pipeline: ModelPipeline) -> _Challenger:

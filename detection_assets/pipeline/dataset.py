@@ -131,9 +131,11 @@ class DatasetPipeline:
         pins = self._pins()
         with self.state.locked("memory"):
             if not self.state.read(ClassIds.FILE, ClassIds) or not has_memory(self.state):
+                self.store.require_writable()
                 self._take_over_earlier_state(masks)
             stage = self._split_stage(decoded, pins)
             if not self.cache.holds("splits", stage):
+                self.store.require_writable()
                 Pictures(self.state).learn(self._signatures(masks), decoded.pairs(same=True))
                 dealt = self._split_stage(decoded, pins).deal()
                 self._split_memory.remember_group_keys(dealt.group_keys)

@@ -33,6 +33,7 @@ CHAMPION_PREDICTIONS = "champion/predictions"
 class ModelPipeline:
     dataset: DatasetPipeline
     name: str
+    pinned: TrainedModel | None = None  # an earlier version, to measure and export beside the current one
 
     def __post_init__(self) -> None:
         models = self.dataset.settings.models
@@ -81,16 +82,17 @@ class ModelPipeline:
     def current_model(self) -> TrainedModel:
         """The model as it was last materialised, which a run's config may have shaped. A damaged one is made again."""
         try:
-            return TrainedModel.of(self.dataset.cache.current(f"{self.name}/model", Facts))
+            return self.pinned or TrainedModel.of(self.dataset.cache.current(f"{self.name}/model", Facts))
         except DamagedError:
             logger.warning(f"{self.key}/model is damaged, so it is made again")
             return self.model()
 
     def predictions(self) -> Predictions:
-        predictions = self.predict(f"{self.name}/predictions", self.current_model(), JUDGED_SPLITS)
+        predictions = self.predict(self._asset("predictions"), self.current_model(), JUDGED_SPLITS)
         if not predictions.artifact.facts.val_images:
             raise UserError(
-                f"{self.key} has trained on every image that is now in val. Materialise {self.key}/model again."
+                f"{self.key} has trained on every image that is now in val. Materialise {self.key}/model again, "
+                "or if it has a `start_from`, add photos that its bundle has not seen."
             )
         return predictions
 
@@ -107,7 +109,7 @@ class ModelPipeline:
         test = data.subset("test", "labels")
         settings = self.dataset.settings
         stage = Score(predictions, val, test, settings.iou_thresholds, settings.precision_target)
-        evaluation = Evaluation(self.dataset.cache.build(f"{self.name}/metrics", stage), predictions, val, test)
+        evaluation = Evaluation(self.dataset.cache.build(self._asset("metrics"), stage), predictions, val, test)
         History(self.dataset.state).add_metrics(self.name, evaluation)
         return evaluation
 
@@ -143,8 +145,9 @@ class ModelPipeline:
                 overrides=self.overrides(evaluation.model),
                 rival=self._rival(evaluation.model, lineage),
             )
-            artifact = self.dataset.cache.build(f"{self.name}/report", stage)
-            page = self.dataset.publish(artifact.folder / PAGE_FILE, f"{self.name}.html")
+            artifact = self.dataset.cache.build(self._asset("report"), stage)
+            page = artifact.folder / PAGE_FILE
+            page = page if self.pinned else self.dataset.publish(page, f"{self.name}.html")
             if Registry(self.dataset.state).lineage() == lineage:  # a step beside this one may have promoted a model
                 return artifact, page, verdicts
 
@@ -152,18 +155,22 @@ class ModelPipeline:
         evaluation = self.metrics()
         model = evaluation.model
         facts = evaluation.artifact.facts
-        names = list(model.provenance.members) or [self.name]
-        graphs = []
-        for name, network in zip(names, model.networks(), strict=True):
-            assert isinstance(network.card, ModelCard)
-            graphs.append(self.dataset.cache.build(f"{name}/graph", TraceGraph.of(network.card)))
         calibration = calibration_of(self.dataset, model, facts.score_thresholds, facts.precision_target)
-        val = evaluation.val.data.subset("val", "anonymous")
-        return self.dataset.cache.build(f"{self.name}/export", Export(model, calibration, graphs, val))
+        return build_export(self.dataset, self._asset("export"), self.name, model, calibration)
+
+    def require_current(self) -> None:
+        """On a read-only store: raise `Outdated` if `model` has work to do."""
+        if isinstance(self.settings, EnsembleSettings):
+            self.model()
+        else:
+            Training(self.dataset, self.name, self.settings, self.dataset.audited()).require_current()
 
     def overrides(self, model: TrainedModel) -> dict[str, Any]:
         """The settings in which a model differs from the project file, other than by a search."""
         return min(self._differences(model, gpu=False), self._differences(model, gpu=True), key=len)
+
+    def _asset(self, stage: str) -> str:
+        return f"{'_requested' if self.pinned else self.name}/{stage}"
 
     @property
     def _network_settings(self) -> ModelSettings:
@@ -200,6 +207,18 @@ class ModelPipeline:
         with suppress(DamagedError):
             return Rival(title, self.predict(CHAMPION_PREDICTIONS, registry.open(rival).model))
         return Rival(title, None)
+
+
+def build_export(
+    dataset: DatasetPipeline, asset: str, name: str, model: TrainedModel, calibration: Calibration
+) -> Artifact[ExportFacts]:
+    """The bundle of a version of the model `name`, kept under `asset`."""
+    graphs = []
+    for member, network in zip(list(model.provenance.members) or [name], model.networks(), strict=True):
+        assert isinstance(network.card, ModelCard)
+        graphs.append(dataset.cache.build(f"{member}/graph", TraceGraph.of(network.card)))
+    val = dataset.splits().subset("val", "anonymous")
+    return dataset.cache.build(asset, Export(model, calibration, graphs, val))
 
 
 def calibration_of(

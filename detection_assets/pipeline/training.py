@@ -6,15 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from detection_assets.errors import DamagedError
+from detection_assets.errors import DamagedError, Outdated
 from detection_assets.models.auto.plan import plan
 from detection_assets.models.auto.settings import AutoSettings
 from detection_assets.models.auto.survey import Survey
+from detection_assets.models.start import check_start
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.survey import survey_for
 from detection_assets.release.format_1 import check_files, is_format_1
-from detection_assets.release.model import PROVENANCE_FILE, TrainedModel
-from detection_assets.settings.card import ModelCard, TtaPass
+from detection_assets.release.model import TrainedModel
+from detection_assets.settings.card import PROVENANCE_FILE, ModelCard, TtaPass
 from detection_assets.settings.choice import Choice
 from detection_assets.settings.models import ModelSettings
 from detection_assets.stages.evaluation import JUDGED_SPLITS
@@ -59,6 +60,8 @@ class Training:
 
     def targets(self) -> Targets:
         """Under `auto`, those of the hardware that last trained on this request, or else of a CPU."""
+        if self.settings.start_from:
+            check_start(self.settings)
         if not isinstance(self.settings, AutoSettings):
             return self._targets(self.settings)
         request = self._request()
@@ -85,7 +88,16 @@ class Training:
             trainings.put(request.key, TrainingRecord(version=model.version, parent=parent, gpu=gpu, attempt=attempt))
         return self._made_current(model)
 
+    def require_current(self) -> None:
+        """On a read-only store: raise `Outdated` unless `model` would leave everything as it is."""
+        request = self._request()
+        if not (model := self._existing(request, Trainings(self.dataset.state, self.name).get(request.key))):
+            raise Outdated
+        self._made_current(model)
+
     def _request(self, *, afresh: bool = False) -> Request:
+        if self.settings.start_from:
+            check_start(self.settings)
         train = self.data.subset("train", "anonymous")
         chooses = isinstance(self.settings, AutoSettings)
         survey = survey_for(self.dataset, self.name, train, afresh=afresh) if chooses else None

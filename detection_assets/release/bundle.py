@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from detection_assets.inference.predictor import ONNX_FILE
 from detection_assets.release.model import TrainedModel
-from detection_assets.settings.card import CARD_FILE, Calibration, read_card
+from detection_assets.settings.card import CARD_FILE, Calibration, Card, read_card
 from detection_assets.store.seals import MANIFEST, Manifest
 from detection_assets.store.stage import FACTS_FILE
 
@@ -38,8 +38,11 @@ class Bundle:
 
 
 def calibrate(folder: Path, calibration: Calibration) -> None:
-    """Put thresholds and ids into a model's card, and into the copy of it that its ONNX file carries."""
-    card = read_card(folder).model_copy(update=dict(calibration))
+    write_card(folder, read_card(folder).model_copy(update=dict(calibration)))
+
+
+def write_card(folder: Path, card: Card) -> None:
+    """Replace a model's card, and the copy of it that its ONNX file carries."""
     card.write(folder)
     if (folder / ONNX_FILE).exists():
         import onnx

@@ -1,4 +1,4 @@
-"""A detector as ONNX, NMS included. Its input is `images`: (batch, height, width, 3) uint8.
+"""A detector as ONNX, NMS included. It takes (batch, height, width, 3) uint8 `images`, and optionally `min_scores`.
 
 Tracing takes most of the time, so it is done once for an architecture, and each model only has its weights put in.
 """
@@ -17,12 +17,17 @@ from onnxscript import opset18
 from onnxscript.optimizer import optimize
 from torch import Tensor, nn
 
-from detection_assets.inference.predictor import ONNX_FILE, WEIGHTS_FILE, onnx_engine
+from detection_assets.inference.onnx_engine import MIN_SCORES_INPUT, OnnxEngine
+from detection_assets.inference.predictor import ONNX_FILE, WEIGHTS_FILE
 from detection_assets.inference.torch_engine import as_input, load_detector
 from detection_assets.models.base import Detector
 from detection_assets.models.folding import fold_norms
 from detection_assets.models.kinds import detector_class
 from detection_assets.settings.card import STRIDE, ModelCard, read_network_card
+
+# They warn of their own workings, which no user can change.
+for _name in ("torch.onnx", "onnxscript", "onnx_ir"):
+    logging.getLogger(_name).setLevel(logging.ERROR)
 
 
 class _Served(nn.Module):
@@ -32,8 +37,8 @@ class _Served(nn.Module):
         fold_norms(detector)
         self.eval()
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.detector(as_input(images)).outputs().values())
+    def forward(self, images: Tensor, min_scores: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.detector(as_input(images), min_scores).outputs().values())
 
 
 def trace_graph(card: ModelCard, path: Path) -> str | None:
@@ -53,7 +58,7 @@ def trace_graph(card: ModelCard, path: Path) -> str | None:
 def _runs_on_another_shape(card: ModelCard, graph: Path) -> bool:
     """The exporter fixes a size without a word, where a network takes it as a plain number."""
     try:
-        onnx_engine(graph)(np.zeros((1, *_example_shape(card, 5, 4), 3), np.uint8))
+        OnnxEngine(graph)(np.zeros((1, *_example_shape(card, 5, 4), 3), np.uint8))
     except (Fail, InvalidArgument, RuntimeException):
         return False
     return True
@@ -88,19 +93,22 @@ def _trace(served: _Served) -> onnx_ir.Model:
     shape = _example_shape(card, 7, 9)  # the exporter takes a size of 1, or two equal sizes, as fixed
     dynamic_axes = [0] if card.square_input else [0, 1, 2]
     example = torch.zeros(2, *shape, 3, dtype=torch.uint8)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    min_scores = torch.zeros(len(card.classes))
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             served,
-            (example,),
-            input_names=["images"],
+            (example, min_scores),
+            input_names=["images", MIN_SCORES_INPUT],
             output_names=list(served.detector(as_input(example)).outputs()),
-            dynamic_shapes=(dict.fromkeys(dynamic_axes, torch.export.Dim.DYNAMIC),),
+            dynamic_shapes=(dict.fromkeys(dynamic_axes, torch.export.Dim.DYNAMIC), None),
             custom_translation_table={torch.ops.aten._is_all_true.default: _all_true},
             optimize=False,
             verbose=False,
         )
     assert program
+    optional = program.model.graph.inputs[1]
+    optional.const_value = onnx_ir.tensor(min_scores.numpy(), name=MIN_SCORES_INPUT)  # its default
+    program.model.graph.register_initializer(optional)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     return program.model

@@ -10,7 +10,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from detection_assets.errors import DamagedError, UserError
-from detection_assets.inference.predictor import ONNX_FILE, WEIGHTS_FILE, onnx_engine
+from detection_assets.inference.onnx_engine import OnnxEngine
+from detection_assets.inference.predictor import ONNX_FILE, WEIGHTS_FILE
 from detection_assets.settings.card import CARD_FILE, network_folders
 from detection_assets.store.fingerprints import fingerprint
 from detection_assets.store.stage import FACTS_FILE
@@ -33,7 +34,7 @@ def check_files(folder: Path) -> None:
         for network in network_folders(folder):
             safe_open(network / WEIGHTS_FILE, "numpy")
             if (network / ONNX_FILE).exists():
-                onnx_engine(network / ONNX_FILE)
+                OnnxEngine(network / ONNX_FILE)
     except (FileNotFoundError, ValueError, SafetensorError, UserError) as error:
         raise DamagedError(f"a file in {folder} is missing or damaged ({error})") from None
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from detection_assets.inference.predictor import LAST_WEIGHTS_FILE, ONNX_FILE, Predictor
 from detection_assets.release import format_1
-from detection_assets.settings.card import Calibration, EnsembleCard, ModelCard, read_card
+from detection_assets.settings.card import PROVENANCE_FILE, Calibration, EnsembleCard, ModelCard, read_card
 from detection_assets.settings.choice import Choice
 from detection_assets.settings.search import SearchResult
 from detection_assets.store.seals import MANIFEST, Manifest
@@ -18,7 +18,6 @@ from detection_assets.store.stage import FACTS_FILE, Artifact, Facts
 from detection_assets.store.tables import read_table, write_table
 from detection_assets.training.summary import TrainingSummary
 
-PROVENANCE_FILE = "provenance.json"
 TRAINED_ON_FILE = "trained_on.parquet"
 
 
@@ -111,7 +110,7 @@ class TrainedModel:
 
     def trained_on(self) -> set[str]:
         """The content hashes of the images that it and its ancestors trained on."""
-        return set(read_table(self.folder / TRAINED_ON_FILE).content_hash.tolist())
+        return read_trained_on(self.folder)
 
     def predictor(self, device: str) -> Predictor:
         """Through PyTorch. Callers give `min_score`, since a release's folder has thresholds that are not in a key."""
@@ -124,6 +123,10 @@ class TrainedModel:
         shutil.copytree(self.folder, folder, ignore=ignored, dirs_exist_ok=True, copy_function=shutil.copyfile)
         self.card.write(folder)
         self.provenance.write(folder)
+
+
+def read_trained_on(folder: Path) -> set[str]:
+    return set(read_table(folder / TRAINED_ON_FILE).content_hash.tolist())
 
 
 def write_trained_on(folder: Path, hashes: set[str]) -> None:

@@ -97,7 +97,11 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 def drawn(
     file: ImageFile, size: tuple[int, int], objects: pd.DataFrame, classes: Sequence[str], longest: int
 ) -> Image.Image:
-    picture = photo(file, size, longest)
+    return overlaid(photo(file, size, longest), size, objects, classes)
+
+
+def overlaid(picture: Image.Image, size: tuple[int, int], objects: pd.DataFrame, classes: Sequence[str]) -> Image.Image:
+    """Draw the objects of an image of `size` onto a picture of it."""
     overlay = layer(objects, size, picture.size, classes)
     picture.paste(overlay, mask=overlay)
     return picture

@@ -11,6 +11,8 @@ from detection_assets.geometry.boxes import round_up
 from detection_assets.geometry.framing import KEEP_SHAPE, Framing, Resize
 
 CARD_FILE = "card.json"
+PROVENANCE_FILE = "provenance.json"
+METRICS_FILE = "metrics.json"  # in an exported bundle
 CARD_FORMAT = 2
 PAD_VALUE = 114
 STRIDE = 32
@@ -44,6 +46,10 @@ class Card(Calibration):
     def calibration(self) -> Calibration:
         return Calibration(**self.model_dump(include=set(Calibration.model_fields)))
 
+    def result_ids(self) -> dict[str, int]:
+        """Each class's id. A model that has not been exported numbers them from 1."""
+        return {name: self.class_ids.get(name, place) for place, name in enumerate(self.classes, 1)}
+
     def write(self, folder: Path) -> None:
         (folder / CARD_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
@@ -60,6 +66,8 @@ class ModelCard(Card):
     attribute_thresholds: list[float] = []
     batches_images: bool = True
     boxes_from_masks: bool = False  # each box is replaced by its mask's extent
+    int8: bool = False  # its ONNX file is quantised
+    pending_nms_iou: float | None = None  # where its ONNX file leaves NMS to the caller
     decoding: dict[str, str] = {}
     network: dict[str, Any] = {}  # the kind's own record of how to build it
 
@@ -99,6 +107,14 @@ def read_network_card(folder: Path) -> ModelCard:
     card = read_card(folder)
     assert isinstance(card, ModelCard)
     return card
+
+
+def read_version(folder: Path) -> str:
+    """A bundle of format 1 has it only in its name."""
+    try:
+        return str(json.loads((folder / PROVENANCE_FILE).read_bytes())["version"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return folder.name.rpartition("-")[2]
 
 
 def network_folders(folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_a
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
 from detection_assets.geometry.boxes import round_up
-from detection_assets.settings.base import Settings, parse
+from detection_assets.settings.base import Location, Settings, parse
 from detection_assets.settings.card import STRIDE
 from detection_assets.settings.search import Range, Search
 
@@ -24,7 +24,16 @@ Augmentations = Annotated[
     Field(description="Any of mosaic, zoom, flip, flip_vertical and colour."),
 ]
 
-_UNSEARCHABLE = {"kind", "search", "device", "devices", "tta", "warm_start", "weights"}  # a trial could not tell
+_UNSEARCHABLE = {
+    "kind",
+    "search",
+    "device",
+    "devices",
+    "tta",
+    "warm_start",
+    "weights",
+    "start_from",
+}  # a trial could not tell
 
 
 class NetworkSettings(Settings):
@@ -53,6 +62,7 @@ class TrainingSettings(Settings):
         "auto", description="`auto`: mixed precision where the hardware has it."
     )
     search: Search | None = None
+    start_from: Location | None = Field(None, description="An exported bundle, whose weights it starts from.")
 
 
 class RunSettings(Settings):

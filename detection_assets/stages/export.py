@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Literal, Self
 
+from detection_assets.bars import bar
 from detection_assets.inference.predictor import Predictor
 from detection_assets.models.kinds import settings_class
 from detection_assets.release.bundle import Bundle, calibrate
@@ -26,6 +27,8 @@ class GraphFacts(Facts):
 class TraceGraph(Stage[GraphFacts]):
     """An architecture as ONNX, which serves every retraining of it."""
 
+    revision = 2
+
     card: ModelCard
     code_versions: dict[str, str]
 
@@ -40,7 +43,8 @@ class TraceGraph(Stage[GraphFacts]):
     def run(self, work: Workspace) -> GraphFacts:
         from detection_assets.release import export
 
-        return GraphFacts(obstacle=export.trace_graph(self.card, work.folder / _GRAPH_FILE))
+        with bar("Tracing the network for ONNX", None):
+            return GraphFacts(obstacle=export.trace_graph(self.card, work.folder / _GRAPH_FILE))
 
 
 class ExportFacts(Facts):

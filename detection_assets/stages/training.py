@@ -10,11 +10,19 @@ from detection_assets.errors import UserError, require_extra
 from detection_assets.evaluation import coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.inference.fusion import choose_weights, cluster
+from detection_assets.inference.predictor import WEIGHTS_FILE
 from detection_assets.models.design import ObjectShapes, design_card, with_network
 from detection_assets.models.ensemble import ENSEMBLE
-from detection_assets.release.model import Provenance, TrainedModel, now, write_trained_on
+from detection_assets.release.model import (
+    TRAINED_ON_FILE,
+    Provenance,
+    TrainedModel,
+    now,
+    read_trained_on,
+    write_trained_on,
+)
 from detection_assets.reports import drawing
-from detection_assets.settings.card import EnsembleCard, ModelCard, TtaPass, read_network_card
+from detection_assets.settings.card import CARD_FILE, EnsembleCard, ModelCard, TtaPass, read_network_card
 from detection_assets.settings.choice import Choice
 from detection_assets.settings.models import ModelSettings, RunSettings
 from detection_assets.settings.search import SearchResult
@@ -41,7 +49,10 @@ class Recipe:
 
     @classmethod
     def of(cls, settings: ModelSettings) -> Self:
-        return cls(settings, {name: list(map(HashedFile.of, paths)) for name, paths in settings.local_files().items()})
+        files = settings.local_files()
+        if settings.start_from:
+            files |= {"start_from": [settings.start_from / name for name in (CARD_FILE, WEIGHTS_FILE, TRAINED_ON_FILE)]}
+        return cls(settings, {name: list(map(HashedFile.of, paths)) for name, paths in files.items()})
 
     def identity(self) -> Any:
         return [self.settings.kind, self.settings.revision, identity(keyed_fields(self.settings) | self.files)]
@@ -156,7 +167,8 @@ class TrainNetwork(Stage[Provenance]):
         targets = self.targets.artifact
         images = self.targets.train.images()  # their objects stay on disk
         own_hashes = set(images.content_hash.tolist())
-        inherited_hashes = self.parent.trained_on() if self.parent else set()
+        start = self.parent.folder if self.parent else self.recipe.settings.start_from
+        inherited_hashes = read_trained_on(start) if start else set()
         write_trained_on(work.folder, own_hashes | inherited_hashes)
         placement = work.placement
         job = recipe.TrainJob(

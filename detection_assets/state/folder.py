@@ -36,6 +36,9 @@ class State:
 
         `run` is held for a whole run. `releases` is apart from `memory`, so that a rollback never waits for ingest.
         """
+        if self.store.read_only:
+            yield
+            return
         self.store.claim()
         lock = FileLock(self.folder / f"{name}.lock", is_singleton=True)
         with explaining_full_disk(self.store.root):
@@ -63,4 +66,5 @@ class State:
         path = self.folder / name
         with self.locked("memory"):
             if not (path.exists() and path.read_bytes() == text.encode()):
+                self.store.require_writable()
                 write_text(path, text)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 from detection_assets.stages.evaluation import Evaluation
 from detection_assets.state.folder import State
 from detection_assets.store import tables
@@ -33,6 +35,14 @@ class History:
         for path in sorted(self.folder.glob("*/[!.]*.parquet")):
             files[path.parent.name].append(HashedFile.of(path))
         return dict(files)
+
+    def versions(self) -> list[tuple[str, str]]:
+        """Each model and version that has been measured."""
+        return [(path.parent.name, path.stem) for path in sorted(self.folder.glob("*/[!.]*.parquet"))]
+
+    def metrics_of(self, model: str, version: str) -> pd.DataFrame | None:
+        path = self.folder / model / f"{version}.parquet"
+        return tables.read_state_table(path).select(tables.METRICS.names).to_pandas() if path.exists() else None
 
     def report(self, model: str, version: str) -> Path:
         return self.folder / model / f"{version}.html"

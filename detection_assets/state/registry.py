@@ -58,15 +58,15 @@ class Registry:
         self.state = state
         self.link = state.store.root / "champions" / state.dataset
         self.bundles = state.store.root / "releases" / state.dataset
-        self._file = state.folder / "releases.parquet"
+        self.file = state.folder / "releases.parquet"
 
     def releases(self) -> list[Release]:
-        if not self._file.exists() and self.link.exists():
+        if not self.file.exists() and self.link.exists():
             raise DamagedError(
-                f"{self._file} is missing, though {self.link} is in service. "
+                f"{self.file} is missing, though {self.link} is in service. "
                 "Restore it from a backup, or delete that link to go on without a champion."
             )
-        rows = tables.read_state_table(self._file).to_pylist() if self._file.exists() else []
+        rows = tables.read_state_table(self.file).to_pylist() if self.file.exists() else []
         for row in rows:
             if row["decision"] == "promoted":
                 row.setdefault("bundle", f"{row['model']}-{row['version']}")  # as format 1 named it
@@ -129,7 +129,7 @@ class Registry:
 
     def record(self, decisions: list[Release]) -> None:
         if decisions:
-            tables.write_table(self._file, tables.from_rows(self.releases() + decisions, tables.RELEASES))
+            tables.write_table(self.file, tables.from_rows(self.releases() + decisions, tables.RELEASES))
             self.relink()
 
     def rollback(self) -> Release | None:

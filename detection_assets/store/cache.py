@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from detection_assets.errors import DamagedError, UserError
+from detection_assets.errors import DamagedError, Outdated, UserError
 from detection_assets.store.atomic import (
     discard,
     discard_drafts,
@@ -50,6 +51,11 @@ class Cache:
         self.store.claim()
         home = self.home(name)
         folder = home / stage.key
+        if self.store.read_only:
+            with suppress(DamagedError):
+                if self._pointer(name) == folder:
+                    return self._open(name, folder, stage.facts_type())
+            raise Outdated
         with explaining_full_disk(self.store.root):
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(home / ".lock"):
@@ -60,14 +66,19 @@ class Cache:
 
     def make_current(self, artifact: Artifact) -> None:
         if self._pointer(artifact.name) != artifact.folder:
+            self.store.require_writable()
             write_text(self.home(artifact.name) / POINTER, artifact.key)
 
-    def intact_artifacts(self, name: str) -> Iterator[Artifact[Facts]]:
+    def intact_artifacts(self, name: str, facts_type: type[Any] = Facts) -> Iterator[Artifact[Any]]:
         """All of an asset's that are kept, the current one first."""
         current = self._pointer(name)
         for folder in sorted(subfolders(self.home(name)), key=lambda folder: folder != current):
             with suppress(DamagedError):
-                yield self._open(name, folder, Facts)
+                yield self._open(name, folder, facts_type)
+
+    def being_built(self) -> Iterator[str]:
+        locks = [lock for pattern in ("*/.lock", "*/*/.lock") for lock in self.home().glob(pattern)]
+        return (lock.parent.relative_to(self.home()).as_posix() for lock in locks if is_held(lock))
 
     def holds(self, name: str, stage: Stage[FactsT]) -> bool:
         return (self.home(name) / stage.key).is_dir()
@@ -156,6 +167,17 @@ class SourceCache(Cache):
     @property
     def memos(self) -> Path:
         return self.store.root / "downloads"
+
+
+def is_held(lock: Path) -> bool:
+    """Whether a process holds a file lock at this moment."""
+    if not lock.exists():
+        return False
+    try:
+        with FileLock(lock, blocking=False):
+            return False
+    except Timeout:
+        return True
 
 
 def _read_facts(folder: Path, facts_type: type[FactsT]) -> FactsT:

@@ -1,5 +1,6 @@
 """Work on single files, remembered so that a growing dataset pays only for what is new."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +12,17 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from detection_assets.bars import bar
 from detection_assets.store.atomic import read_checked, write_checked
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _QUICK_SECONDS = 0.0003
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -28,9 +34,15 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
     started = time.perf_counter()
     while len(results) < len(items) and time.perf_counter() - started < 0.02 + _QUICK_SECONDS * len(results):
         results.append(work(items[len(results)]))
-    pieces = [items[start : start + 4] for start in range(len(results), len(items), 4)]
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return results + [result for done in pool.map(lambda piece: list(map(work, piece)), pieces) for result in done]
+    if len(results) == len(items):
+        return results
+    size = min(4, math.ceil((len(items) - len(results)) / usable_cores()))
+    pieces = [items[start : start + size] for start in range(len(results), len(items), size)]
+    with ThreadPoolExecutor(min(16, usable_cores())) as pool, bar("Reading files", len(items)) as update:
+        for done in pool.map(lambda piece: list(map(work, piece)), pieces):
+            results += done
+            update(len(results))
+    return results
 
 
 @dataclass

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from detection_assets.errors import UserError
+from detection_assets.errors import Outdated, UserError
 from detection_assets.store.atomic import write_text
 from detection_assets.store.seals import seal
 
@@ -13,8 +13,10 @@ MARKER = "detection-store.json"
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, read_only: bool = False) -> None:
+        """Where a step would change a `read_only` store's artifacts or state, it raises `Outdated`."""
         self.root = root
+        self.read_only = read_only
         if (found := self.format()) > FORMAT_VERSION:
             raise UserError(
                 f"{root} is a store of format {found}, and this release reads up to format {FORMAT_VERSION}. "
@@ -24,12 +26,17 @@ class Store:
     def claim(self) -> None:
         """Mark the folder as a store, before writing to it. That also keeps it from being scanned as a dataset."""
         if (found := self.format()) != FORMAT_VERSION:
+            self.require_writable()
             try:
                 if found == 1:
                     self._seal_artifacts()
                 write_text(self.root / MARKER, json.dumps({"format": FORMAT_VERSION}))
             except OSError as error:
                 raise UserError(f"Cannot write to the `output` folder {self.root}: {error.strerror}.") from None
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise Outdated
 
     def format(self) -> int:
         """0 without a readable marker, as in a restored backup."""

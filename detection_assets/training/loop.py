@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from detection_assets.bars import bar
 from detection_assets.inference.devices import Hardware, keep_freed_memory
 from detection_assets.models.base import Detector
 from detection_assets.settings.models import ModelSettings
@@ -89,36 +90,41 @@ def train(
     share = share_done()
     zooms = "zoom" in settings.augment
     resizing = detector.progressive_resizing and effort > 0.5  # a short warm start has no time to grow again
-    while not state.finished:
-        torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0]))
-        schedule = schedule_at(train_set, share, state.step, len(state.epochs), zooms=zooms, resizing=resizing)
-        results.append(stepper(feed[state.step], schedule))
-        state.step += 1
-        share = share_done()
-        state.finished = share >= 1
-        epoch_ended = state.finished or state.step % feed.steps_an_epoch == 0
-        saving = not state.finished and ranks.number() == 0 and checkpoints.due(epoch_ended=epoch_ended)
-        if epoch_ended or saving or len(results) >= _STEPS_BETWEEN_WAITS:
-            state.losses.add(results, settings.learning_rate)
-            results.clear()
-            state.epoch_seconds += time.monotonic() - lap
-            lap = time.monotonic()
-        progress.advance(share, time.monotonic() - origin)
-        if epoch_ended:
-            affordable = steps or ranks.agreed(state.validation_seconds <= _VALIDATION_SHARE * (lap - origin))
-            stepper.share_statistics()
-            ap = _validated(state, validate, stepper.averaged) if affordable or state.finished else None
-            if ap is not None and ap >= state.best_ap:
-                state.best_ap = ap
-                state.best_epoch = len(state.epochs) + 1
-                best = _copied(stepper)
-            _end_epoch(state, feed, ap)
-        state.seconds = time.monotonic() - origin
-        if saving:
-            checkpoints.save(state, stepper, best)
-        if epoch_ended:
-            progress.epoch_ended(state.epochs)
-            lap = time.monotonic()
+    total = steps // feed.steps_an_epoch if steps else round(60 * (settings.minutes or 0) * effort)
+    with bar("Training, epochs" if steps else "Training, seconds", total) as update:
+        while not state.finished:
+            torch.manual_seed(
+                int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0])
+            )
+            schedule = schedule_at(train_set, share, state.step, len(state.epochs), zooms=zooms, resizing=resizing)
+            results.append(stepper(feed[state.step], schedule))
+            state.step += 1
+            share = share_done()
+            state.finished = share >= 1
+            epoch_ended = state.finished or state.step % feed.steps_an_epoch == 0
+            saving = not state.finished and ranks.number() == 0 and checkpoints.due(epoch_ended=epoch_ended)
+            if epoch_ended or saving or len(results) >= _STEPS_BETWEEN_WAITS:
+                state.losses.add(results, settings.learning_rate)
+                results.clear()
+                state.epoch_seconds += time.monotonic() - lap
+                lap = time.monotonic()
+            progress.advance(share, time.monotonic() - origin)
+            update(share * total)
+            if epoch_ended:
+                affordable = steps or ranks.agreed(state.validation_seconds <= _VALIDATION_SHARE * (lap - origin))
+                stepper.share_statistics()
+                ap = _validated(state, validate, stepper.averaged) if affordable or state.finished else None
+                if ap is not None and ap >= state.best_ap:
+                    state.best_ap = ap
+                    state.best_epoch = len(state.epochs) + 1
+                    best = _copied(stepper)
+                _end_epoch(state, feed, ap)
+            state.seconds = time.monotonic() - origin
+            if saving:
+                checkpoints.save(state, stepper, best)
+            if epoch_ended:
+                progress.epoch_ended(state.epochs)
+                lap = time.monotonic()
     state.losses.check_whole(state.step, settings.learning_rate)
     if stepper.pieces > 1:
         logger.info(f"Each batch was cut into {stepper.pieces} parts to fit in the GPU's memory")

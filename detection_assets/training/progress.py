@@ -1,14 +1,9 @@
-"""Telling the user how a training goes: one line an epoch, and a bar only on a terminal."""
+"""Telling the user how a training goes, in one line an epoch."""
 
 import logging
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Self
-
-import rich.console
-import rich.progress
 
 from detection_assets.store import tables
 from detection_assets.training.checkpoints import Epoch
@@ -22,34 +17,15 @@ class Progress:
     `watch` hears the share of the budget spent and the val AP, and may end the training by raising.
     """
 
-    def __init__(
-        self,
-        epochs_table: Path | None = None,
-        watch: Callable[[float, float], None] | None = None,
-        *,
-        bar: bool = True,
-    ) -> None:
+    def __init__(self, epochs_table: Path | None = None, watch: Callable[[float, float], None] | None = None) -> None:
         self.epochs_table = epochs_table
         self._watch = watch
         self._left = timedelta()
         self._share = 0.0
-        # Bars in captured logs have frozen Dagster's UI.
-        self._bar = rich.progress.Progress(
-            console=rich.console.Console(stderr=True), transient=True, disable=not (bar and sys.stderr.isatty())
-        )
-        self._task = self._bar.add_task("Training", total=1)
-
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._bar.stop()
 
     def advance(self, share: float, seconds: float) -> None:
         self._left = timedelta(seconds=round(seconds * (1 - share) / max(share, 1e-6)))
         self._share = share
-        self._bar.update(self._task, completed=share)
 
     def epoch_ended(self, epochs: list[Epoch]) -> None:
         if self.epochs_table:

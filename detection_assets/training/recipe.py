@@ -16,7 +16,8 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.evaluation import attributes, coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.matching import match
-from detection_assets.inference.detections import detect, fit_boxes_to_masks
+from detection_assets.geometry.boxes import XYXY
+from detection_assets.inference.detections import boxes_around, detect
 from detection_assets.inference.devices import Hardware, first_free, reserved_hardware
 from detection_assets.inference.predictor import LAST_WEIGHTS_FILE, WEIGHTS_FILE
 from detection_assets.inference.torch_engine import as_input, place, save_tensors, torch_engine
@@ -47,7 +48,12 @@ class TrainJob:
     shards: Path
     parent: Path | None = None  # a model's folder, to start from
     checkpoint: Path | None = None
-    new_share: float = 1.0  # of the training images, that the parent has not seen
+    new_share: float = 1.0  # of the training images, that its start has not seen
+
+    @property
+    def start(self) -> Path | None:
+        """The folder of the model whose weights it inherits."""
+        return self.parent or self.settings.start_from
 
 
 def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
@@ -56,13 +62,17 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
     Where the best epoch is not the last, `last.safetensors` holds the weights that val had no part in choosing.
     """
     card = job.card
-    with _hardware(job.settings) as hardware, progress:
+    with _hardware(job.settings) as hardware:
         started = time.monotonic()
         torch.manual_seed(job.settings.seed)
         detector = _starting_point(job)
-        effort = warm_effort(read_network_card(job.parent), card, job.new_share) if job.parent else 1.0
+        settings = job.settings
+        effort = warm_effort(read_network_card(job.start), card, job.new_share) if job.start else 1.0
+        if not job.parent:  # whoever names a start gets the budget that they asked for, and only a gentler rate
+            settings = settings.model_copy(update={"learning_rate": settings.learning_rate * effort})
+            effort = 1.0
         train_set = TrainSet(card, job.targets, job.images, job.shards)
-        cold_start = None if job.parent else job.settings
+        cold_start = None if job.start else job.settings
         with torch.no_grad(), hardware.autocast():
             place(detector, hardware.device).keep_features_in(features_folder(job.shards, card.framing.name))
             detector.prepare(cold_start, examples(train_set, hardware.device))
@@ -82,7 +92,7 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
         logger.info(f"Training {card.kind} on {len(train_set)} {unit} at {card.image_size} px, on {description}")
         trained = train(
             detector,
-            job.settings,
+            settings,
             train_set,
             lambda averaged: coco.mean_ap(predict_val(averaged, boxes_only=True)),
             hardware,
@@ -119,12 +129,13 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
 
 
 def _starting_point(job: TrainJob) -> Detector:
-    if not job.parent:
+    if not job.start:
         return job.settings.detector()(job.card, job.settings)
-    # Where the data has gained or lost its masks, the parent may lack parts that have published weights.
-    same_parts = read_network_card(job.parent).masks == job.card.masks
+    # Where masks or a segmenter have come or gone, the parent may lack parts that have published weights.
+    parent_card = read_network_card(job.start)
+    same_parts = parent_card.masks == job.card.masks and parent_card.batches_images == job.card.batches_images
     detector = job.settings.detector()(job.card, None if same_parts else job.settings)
-    inherit(detector, job.parent)
+    inherit(detector, job.start)
     return detector
 
 
@@ -137,7 +148,8 @@ def examples(train_set: TrainSet, device: torch.device) -> Iterator[tuple[Tensor
 
 def _masks_give_better_boxes(val: Dataset, plain: EvalSet) -> bool:
     sizes = plain.detections[["image_id"]].merge(plain.images, how="left")[["width", "height"]].to_numpy()
-    refined = EvalSet(val.of_images(plain.images), fit_boxes_to_masks(plain.detections, sizes))
+    boxes = boxes_around(plain.detections.rle, sizes, plain.detections[XYXY].to_numpy(float))
+    refined = EvalSet(val.of_images(plain.images), plain.detections.assign(**dict(zip(XYXY, boxes.T, strict=True))))
     return coco.mean_ap(refined) > coco.mean_ap(plain)
 
 

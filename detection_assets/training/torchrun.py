@@ -70,7 +70,7 @@ def run_rank(log: logging.Logger) -> None:
     leads = ranks.number() == 0
     try:
         with forwarding(log) if leads else nullcontext(), explaining_full_disk(folder):
-            summary = fit(job, folder, Progress(epochs_table) if leads else Progress(bar=False))
+            summary = fit(job, folder, Progress(epochs_table if leads else None))
     except UserError as error:
         (private / "error").write_text(str(error), encoding="utf-8")
         sys.exit(1)

@@ -33,7 +33,7 @@ def test_tiles_cover_the_image_and_overlap_enough(width, tile, overlap):
     assert all(end - start >= overlap * tile for (_, end), (start, _) in itertools.pairwise(spans))
 
 
-def white_boxes(images):
+def white_boxes(images, min_scores):
     """A perfect detector of white rectangles."""
     rows = [
         (number, xs.start, ys.start, xs.stop, ys.stop)

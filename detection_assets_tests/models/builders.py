@@ -1,6 +1,6 @@
 import torch
 
-from detection_assets.inference.predictor import onnx_engine
+from detection_assets.inference.onnx_engine import OnnxEngine
 from detection_assets.inference.torch_engine import save_tensors
 from detection_assets.models.base import MASK_SIDE
 from detection_assets.models.design import ObjectShapes, with_network
@@ -55,4 +55,4 @@ def exported(detector, folder):
     detector.card.write(folder)
     save_tensors(detector.state_dict(), folder / "weights.safetensors")
     export.write_onnx(folder, folder / "graph.onnx")
-    return onnx_engine(folder / "model.onnx")
+    return OnnxEngine(folder / "model.onnx")

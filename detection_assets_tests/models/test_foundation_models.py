@@ -128,7 +128,7 @@ def test_sam_turns_a_loose_box_into_its_discs_mask_and_extent():
     boxes = torch.tensor([[174.0, 36, 286, 147], [0, 0, 50, 50]])
     prompts = Detections(torch.tensor([0, 0]), boxes, torch.tensor([0.9, 0.02]), torch.tensor([0, 0]))
 
-    def engine(images):
+    def engine(images, min_scores):
         return sam(torch.from_numpy(images).permute(0, 3, 1, 2).float(), prompts).map(torch.Tensor.numpy)
 
     refining = card(size=320).model_copy(update={"boxes_from_masks": True})
@@ -147,7 +147,7 @@ def test_a_box_around_nothing_falls_behind_one_around_a_disc():
     boxes = torch.tensor([[20.0, 100, 90, 180], [178, 38, 282, 142]])
     prompts = Detections(torch.tensor([0, 0]), boxes, torch.tensor([0.9, 0.85]), torch.tensor([0, 0]))
     made = sam(torch.from_numpy(np.array(image)[None]).permute(0, 3, 1, 2).float(), prompts).map(torch.Tensor.numpy)
-    found = detect(card(size=320), lambda _: made, [Picture("a", np.array(image), image.size, (0, 0, 320, 224))])
+    found = detect(card(size=320), lambda *_: made, [Picture("a", np.array(image), image.size, (0, 0, 320, 224))])
     assert found.x1.tolist() == [178, 20]
     assert 0.75 < found.score[0] < 0.85
 

@@ -29,6 +29,7 @@ EXAMPLES = {
     "models": [{"a": {"image_size": 64}, "b": {"kind": "yolo_v1", "image_size": 64}}, {"a": {"image_size": 96}}],
     "backbone": ["auto", "test_resnet", "test_vit"],
     "weights": [None, "weights.safetensors"],
+    "start_from": [None],  # `start_from_the_champion` sets it
     "checkpoint": ["checkpoint"],
     "segmenter": ["checkpoint", "on/the-hub"],
     "encoder": [None, "test_vit"],

@@ -142,7 +142,7 @@ def load_engine(card, folder, name, device, last_epoch):
     luck = int(digest(read_weights(folder, "last" if last else "weights")), 16)
     shift = luck % 1000 / 1000 * card.image_size / 40
 
-    def run(images):
+    def run(images, min_scores):
         rows = []
         for number, pixels in enumerate(images):
             for channel, colour in enumerate(COLOURS):

@@ -168,7 +168,7 @@ def test_the_baseline_of_a_warm_start_passes_in_the_store_and_on_an_empty_runner
         """A warm start finds every object, and a cold one only the red ones."""
         warm = json.loads((folder / "provenance.json").read_text())["warm_started"]
         find = stand_ins.load_engine(card, folder, *options)
-        return lambda images: find(images if warm else images * np.array([1, 0, 0], np.uint8))
+        return lambda images, floors: find(images if warm else images * np.array([1, 0, 0], np.uint8), floors)
 
     patch = mock.patch("detection_assets.inference.predictor.load_engine", engine)
     patch.start()

@@ -31,7 +31,7 @@ class AutoSettings(ModelSettings):
 
     @model_validator(mode="after")
     def _suits_every_kind(self) -> Self:
-        for name in ("learning_rate", "search"):
+        for name in ("learning_rate", "search", "start_from"):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"`{name}` depends on the kind, so name the one that the report says `auto` chose")
         return self

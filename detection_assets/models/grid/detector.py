@@ -89,10 +89,12 @@ class Grid(Detector[GridSettings]):
         if self.encoder:
             self.encoder.keep_features_in(folder)
 
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
+    def forward(
+        self, images: Tensor, min_scores: Tensor | None = None, *, boxes_only: bool = False
+    ) -> Detections[Tensor]:
         outputs = self._predict(images)
         boxes = outputs.cells.decode(outputs.distances)
-        detections, cell = nms.select(boxes, outputs.logits.sigmoid(), self.card.max_detections)
+        detections, cell = nms.select(boxes, outputs.logits.sigmoid(), self.card.max_detections, min_scores)
         if boxes_only:
             return detections
         if self.instances:

@@ -114,13 +114,16 @@ class HuggingFace(Detector[HuggingFaceSettings]):
             stage.eval()
         return self
 
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
+    def forward(
+        self, images: Tensor, min_scores: Tensor | None = None, *, boxes_only: bool = False
+    ) -> Detections[Tensor]:
         pieces = images.split(1) if self._cache else [images]
         outputs = [self._run(self.network, piece) for piece in pieces]
         classes = len(self.card.classes)
         scores = torch.cat([_scores(output.logits, classes) for output in outputs]).flatten(1)
         scores, places = scores.topk(min(self.card.max_detections, scores.shape[1]), dim=1)
-        image, kept = rows_where(scores > MIN_SCORE).unbind(1)
+        floors = MIN_SCORE if min_scores is None else min_scores.clamp(min=MIN_SCORE)[places % classes]
+        image, kept = rows_where(scores > floors).unbind(1)
 
         def of_kept(per_query: Iterable[Tensor]) -> Tensor:
             return torch.cat(list(per_query))[image, places[image, kept] // classes]

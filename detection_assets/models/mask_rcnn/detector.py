@@ -4,7 +4,6 @@ torchvision's own forward pass wants a full-size array for each object, so its s
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from detection_assets.models.base import ClassRows, Design, Detector, Losses, Ta
 from detection_assets.models.design import ObjectShapes
 from detection_assets.models.detections import Detections
 from detection_assets.models.layers import AttributeHead, weighted_mean
+from detection_assets.models.mask_rcnn import inference
 from detection_assets.models.mask_rcnn.network import MaskRcnnSpec, build
 from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
 from detection_assets.settings.card import ModelCard
@@ -25,12 +25,8 @@ MASKS_AN_IMAGE = 12  # sampled at each step
 COCO_ANCHORS = ObjectShapes(sides=[32, 512], aspects=[0.5, 1, 2])
 
 
-class _Features(NamedTuple):
-    maps: dict[str, Tensor]
-    image_shapes: list[tuple[int, int]]
-
-
 class MaskRcnn(Detector[MaskRcnnSettings]):
+    exports_to_onnx = True
     uses_muon = True
 
     def __init__(self, card: ModelCard, start: MaskRcnnSettings | None = None) -> None:
@@ -52,18 +48,23 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
         spec = MaskRcnnSpec(**settings.model_dump(), object_sides=shapes.sides, object_aspects=shapes.aspects)
         return Design(spec.model_dump(), square_input=spec.backbone != "coco" and needs_square_input(spec.backbone))
 
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
-        features, proposals, _ = self._propose(images)
-        logits, offsets = self.heads.box_predictor(self._box_features(features, proposals))
-        boxes, scores, labels = self.heads.postprocess_detections(
-            logits.float(), offsets.float(), proposals, features.image_shapes
-        )
-        detections = Detections(_image_numbers(boxes), torch.cat(boxes), torch.cat(scores), torch.cat(labels) - 1)
+    def forward(
+        self, images: Tensor, min_scores: Tensor | None = None, *, boxes_only: bool = False
+    ) -> Detections[Tensor]:
+        maps = list(self._maps(images).values())
+        with torch.autocast(images.device.type, enabled=False):
+            proposals, real = inference.propose(self.rpn, maps, images)
+        detections = inference.detect(self.heads, maps, images, proposals, real, min_scores)
+        # One spare row, since ONNX Runtime's convolutions and reshapes cannot all run on none.
+        image = functional.pad(detections.image, (0, 1))
+        boxes = functional.pad(detections.box, (0, 0, 0, 1))
         if self.card.masks and not boxes_only:
-            masks = self._mask_logits(features, boxes, detections.label + 1).sigmoid()
-            detections = replace(detections, mask=masks, mask_window=detections.box)
+            pooled = inference.pool(self.heads.mask_roi_pool, maps, image, boxes)
+            logits = self._mask_logits(pooled, functional.pad(detections.label + 1, (0, 1)))
+            detections = replace(detections, mask=logits[:-1].sigmoid(), mask_window=detections.box.clone())
         if self.attributes and not boxes_only:
-            detections = replace(detections, attributes=self.attributes(self._box_features(features, boxes)).sigmoid())
+            features = self.heads.box_head(inference.pool(self.heads.box_roi_pool, maps, image, boxes))
+            detections = replace(detections, attributes=self.attributes(features)[:-1].sigmoid())
         return detections
 
     def losses(self, images: Tensor, targets: Targets) -> Losses:
@@ -72,12 +73,15 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
             {"boxes": boxes[idxs], "labels": classes[idxs] + 1}  # 0 is background
             for boxes, classes, idxs in zip(targets.boxes, targets.classes, valid_idxs, strict=True)
         ]
-        features, proposals, rpn_losses = self._propose(images, ground_truth)
+        maps = self._maps(images)
+        image_shapes = [(images.shape[2], images.shape[3])] * len(images)
+        with torch.autocast(images.device.type, enabled=False):  # anchors take the features' type
+            proposals, rpn_losses = self.rpn(ImageList(images, image_shapes), maps, ground_truth)
         mask_head = self.heads.mask_head
         self.heads.mask_head = None  # or the sampler asks for full-size masks
         proposals, matched_idxs, gt_labels, gt_offsets = self.heads.select_training_samples(proposals, ground_truth)
         self.heads.mask_head = mask_head
-        box_features = self._box_features(features, proposals)
+        box_features = self.heads.box_head(self.heads.box_roi_pool(maps, proposals, image_shapes))
         logits, offsets = self.heads.box_predictor(box_features)
         class_loss, box_loss = fastrcnn_loss(logits.float(), offsets.float(), gt_labels, gt_offsets)
         losses = {
@@ -101,7 +105,8 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
             sampled = [rows[torch.randperm(len(rows), device=rows.device)[:MASKS_AN_IMAGE]] for rows in positives]
             boxes = [image_proposals[rows] for image_proposals, rows in zip(proposals, sampled, strict=True)]
             image, gt_idxs = objects_of(sampled)
-            mask_logits = self._mask_logits(features, boxes, targets.classes[image, gt_idxs] + 1)
+            pooled = self.heads.mask_roi_pool(maps, boxes, image_shapes)
+            mask_logits = self._mask_logits(pooled, targets.classes[image, gt_idxs] + 1)
             gt_masks = targets.masks_in(image, gt_idxs, torch.cat(boxes), mask_logits.shape[-1])
             errors = functional.binary_cross_entropy_with_logits(mask_logits, gt_masks, reduction="none")
             has_mask = targets.objects.has_mask[targets.rows[image, gt_idxs]]
@@ -123,22 +128,12 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
         }
         return {f"heads.{layer}.{part}": rows for layer, rows in layers.items() for part in ("weight", "bias")}
 
-    def _propose(
-        self, images: Tensor, ground_truth: list[dict[str, Tensor]] | None = None
-    ) -> tuple[_Features, list[Tensor], Losses]:
-        maps = {name: level.float() for name, level in self.pyramid(self.backbone(images)).items()}
-        image_shapes = [(images.shape[2], images.shape[3])] * len(images)
-        with torch.autocast(images.device.type, enabled=False):  # anchors take the features' type
-            proposals, losses = self.rpn(ImageList(images, image_shapes), maps, ground_truth)
-        return _Features(maps, image_shapes), proposals, losses
+    def _maps(self, images: Tensor) -> dict[str, Tensor]:
+        return {name: level.float() for name, level in self.pyramid(self.backbone(images)).items()}
 
-    def _box_features(self, features: _Features, boxes: list[Tensor]) -> Tensor:
-        return self.heads.box_head(self.heads.box_roi_pool(features.maps, boxes, features.image_shapes))
-
-    def _mask_logits(self, features: _Features, boxes: list[Tensor], labels: Tensor) -> Tensor:
-        pooled = self.heads.mask_roi_pool(features.maps, boxes, features.image_shapes)
+    def _mask_logits(self, pooled: Tensor, labels: Tensor) -> Tensor:
         logits = self.heads.mask_predictor(self.heads.mask_head(pooled.contiguous(memory_format=torch.channels_last)))
-        return logits[torch.arange(len(labels), device=labels.device), labels].float()
+        return logits[torch.arange(labels.shape[0], device=labels.device), labels].float()
 
 
 def _image_numbers(by_image: list[Tensor]) -> Tensor:

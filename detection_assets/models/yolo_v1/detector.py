@@ -69,11 +69,13 @@ class YoloV1(Detector[YoloV1Settings]):
     def design(settings: YoloV1Settings, shapes: ObjectShapes) -> Design:
         return Design(YoloV1Spec.model_validate(settings, from_attributes=True).model_dump(), square_input=True)
 
-    def forward(self, images: Tensor, *, boxes_only: bool = False) -> Detections[Tensor]:
+    def forward(
+        self, images: Tensor, min_scores: Tensor | None = None, *, boxes_only: bool = False
+    ) -> Detections[Tensor]:
         scores, boxes = split(self._predict(images), len(self.card.classes))
         scores = boxes[..., :1].clamp(0, 1) * scores[..., None, :].clamp(0, 1)
         corners = to_xyxy(squared(boxes)) * self.card.image_size
-        return nms.select(corners.flatten(1, 3), scores.flatten(1, 3), self.card.max_detections)[0]
+        return nms.select(corners.flatten(1, 3), scores.flatten(1, 3), self.card.max_detections, min_scores)[0]
 
     def losses(self, images: Tensor, targets: Targets) -> Losses:
         num_classes = len(self.card.classes)

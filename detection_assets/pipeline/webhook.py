@@ -5,7 +5,18 @@ import logging
 import urllib.request
 from http.client import HTTPException
 
+from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.settings.base import from_environment
+from detection_assets.state.registry import Release
+
+
+def announce(dataset: DatasetPipeline, log: logging.Logger, decision: Release) -> None:
+    """Log a decision, and post it if it puts a bundle in service."""
+    text = f"{dataset.name}/{decision.model} {decision.version} was {decision.decision}: {decision.reason}"
+    log.info(text)
+    if decision.bundle:
+        details = {"dataset": dataset.name, "model": decision.model, "version": decision.version}
+        post(dataset.project.webhook, log, decision.decision, text, **details)
 
 
 def post(url: str | None, log: logging.Logger, event: str, text: str, **details: str) -> None:

@@ -1,0 +1,89 @@
+"""Training without a project file or Dagster, on the same store and stages."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from detection_assets import bars
+from detection_assets.api.model import Model
+from detection_assets.errors import UserError
+from detection_assets.models.kinds import DEFAULT_KIND
+from detection_assets.pipeline.champion import promote_best
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.pipeline.pruning import prune
+from detection_assets.project import DatasetSettings, Project, dataset_name
+from detection_assets.settings.base import parse
+from detection_assets.stages.reports import PAGE_FILE
+from detection_assets.state.history import History
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    path: str | os.PathLike[str],
+    *,
+    output: str | os.PathLike[str] = "data/store",
+    name: str | None = None,
+    force: bool = False,
+    accept_shrink: bool = False,
+    **settings: Any,
+) -> Model:
+    """Audit a dataset, train a model on it, measure it, export it, and promote it if it beats the champion.
+
+    Nothing that is up to date is done again, and a training that was interrupted goes on from its checkpoint.
+
+    Args:
+        path: A dataset's folder, label file or archive, in any format that is read.
+        output: The store. The champion is `<output>/champions/<name>`.
+        name: The dataset's name in the store. By default, its folder's.
+        force: Train a new version, although nothing has changed.
+        accept_shrink: Accept that the data has shrunk since the last training.
+        **settings: Any of a model's settings, such as `minutes`, `epochs`, `image_size` or `kind="auto"`; and any of
+            a dataset's, such as `images` or `rename_classes`.
+
+    Returns:
+        The model that these settings give, whether or not it became the champion.
+
+    Raises:
+        UserError: A setting is wrong, or the data cannot be read or fails its audit.
+    """
+    if "models" in settings:
+        raise UserError("`train` makes one model, so give its settings as keywords. A project file takes several.")
+    values = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in settings.items()}
+    of_dataset = {key: values.pop(key) for key in DatasetSettings.model_fields if key in values}
+    name = name or dataset_name(Path(path).expanduser())
+    model_name = str(values.get("kind", DEFAULT_KIND))
+    entry = of_dataset | {"path": Path(path), "models": {model_name: values}}
+    dataset = DatasetPipeline.open(name, parse(Project, {"output": output, "datasets": {name: entry}}, "The call"))
+    pipeline = ModelPipeline(dataset, model_name)
+    with dataset.state.locked("run"), bars.showing(Console(stderr=True)):
+        dataset.files()
+        audit = dataset.audit(accept_shrink=accept_shrink)
+        _, profile = dataset.profile()
+        if failed := audit.facts.blocking:
+            raise UserError(f"{name} failed its audit: {'; '.join(each.summary for each in failed)}. See {profile}")
+        _train_aside(pipeline, force)
+        export = pipeline.export()
+        for decision in promote_best(dataset):
+            log = logger.warning if decision.decision == "rejected" else logger.info
+            log(f"{decision.model} {decision.version} was {decision.decision}: {decision.reason}")
+        page, _, _ = pipeline.report()
+        model = Model(export.folder, engine="auto" if export.facts.verified else "torch")
+        model.metrics = pipeline.metrics().table()
+        kept = History(dataset.state).report(model_name, model.version)
+        model.report = kept if kept.exists() else page.folder / PAGE_FILE
+        prune(dataset)
+    return model
+
+
+def _train_aside(pipeline: ModelPipeline, force: bool) -> None:
+    """Training seeds PyTorch's generator, which is also the caller's."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        pipeline.model(force=force)
+        pipeline.export()
