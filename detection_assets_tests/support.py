@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
+import av
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -45,6 +47,19 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+def write_video(path, frames, codec="ffv1", pixel_format="bgr0", rotation=0):
+    """Lossless, at ten frames a second."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate=10)
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = pixel_format
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+        container.mux(stream.encode())
 
 
 def voc_object(name="cat", box=(1, 1, 10, 10), extra=""):
@@ -156,12 +171,20 @@ def run_model(data, name="grid"):
     return made
 
 
-def run_all(data):
+def run_all(data, promote=True):
     run_data(data)
     for name in data.settings.models:
         run_model(data, name)
         ModelPipeline(data, name).export()
-    return promote_best(data)
+    return promote_best(data) if promote else []
+
+
+def copy_of(data, folder, **model):
+    """A project like that of `data`, on a copy of its store, with changes to its model `grid`."""
+    shutil.copytree(data.store.root, folder / "store", symlinks=True)
+    entry = json.loads((data.store.root.parent / "detection.yaml").read_text())["datasets"]["d"]
+    entry["models"]["grid"] |= model
+    return write_project(folder, **entry)
 
 
 def current(data, name):

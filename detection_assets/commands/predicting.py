@@ -18,6 +18,7 @@ from detection_assets.datasets.photos import list_files
 from detection_assets.errors import require_extra
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference import video
+from detection_assets.inference.detections import as_table
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.results import Results, coco_results
 from detection_assets.inference.sources import is_video, of_file
@@ -84,8 +85,10 @@ class _Drawings(ExitStack):
         self._classes = classes
 
     def add(self, results: Results) -> None:
-        detections = results.detections
-        for source, size, _ in results.outcomes if self._folder else ():
+        if not self._folder:
+            return
+        detections = as_table(results.detections)
+        for source, size, _ in results.outcomes:
             if not size:
                 continue
             objects = detections[detections.image_id == source.image_id]

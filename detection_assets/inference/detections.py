@@ -21,9 +21,12 @@ from detection_assets.store.memos import in_threads
 # It takes (batch, height, width, 3) uint8 images, and for each class the score below which a detection is not wanted.
 Engine = Callable[[np.ndarray, np.ndarray | None], Detections[np.ndarray]]
 
+# A table as plain arrays. For one image, building a data frame costs a fifth as much as a small network does.
+Columns = dict[str, np.ndarray]
+
 BATCH_PIXELS = 1 << 20
 
-_TEXT_COLUMNS = ("image_id", "class_name", "rle")
+_TEXT_COLUMNS = ("image_id", "class_name", "rle", "path")
 _TEXT = pd.api.types.pandas_dtype("str")
 
 
@@ -49,20 +52,20 @@ def load_pictures(ids: Sequence[str], files: Sequence[ImageFile], framing: Frami
 
 
 def detect(
-    card: ModelCard,
-    engine: Engine,
-    pictures: Sequence[Picture],
-    thresholds: Mapping[str, float] | None = None,
-    batch_pixels: int = BATCH_PIXELS,
+    card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresholds: Mapping[str, float] | None = None
 ) -> pd.DataFrame:
-    """Detections with the columns of the `predictions` view, and `attribute_scores` where the model has attributes.
+    """Detections with the columns of the `predictions` view, and `attribute_scores` where the model has attributes."""
+    return as_table(detect_columns(card, engine, pictures, thresholds or {}, BATCH_PIXELS))
 
-    Only images of one shape share a batch, so that padding never makes a result depend on its neighbours.
-    """
+
+def detect_columns(
+    card: ModelCard, engine: Engine, pictures: Sequence[Picture], thresholds: Mapping[str, float], batch_pixels: int
+) -> Columns:
+    """Only images of one shape share a batch, so that padding never makes a result depend on its neighbours."""
     by_shape = defaultdict(list)
     for position, picture in enumerate(pictures):
         by_shape[card.input_shape(*picture.pixels.shape[:2])].append(position)
-    floors = np.array([(thresholds or {}).get(name, 0.0) for name in card.classes])
+    floors = np.array([thresholds.get(name, 0.0) for name in card.classes])
     min_scores = np.nextafter(floors.astype(np.float32), 0)  # so that rounding loses nothing
     parts = []
     for shape, positions in by_shape.items():
@@ -72,21 +75,35 @@ def detect(
             batch = [pictures[position] for position in batch_positions]
             detections, cut = _in_original_pixels(card, engine(padded(batch, shape), min_scores), batch, floors)
             parts.append(_columns(card, detections, batch) | {"cut": cut, "source": batch_positions[detections.image]})
-    order = np.argsort(np.concatenate([part["source"] for part in parts]), kind="stable")
-    columns = {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+    columns = joined(parts)
+    if len(by_shape) > 1:
+        order = np.argsort(columns["source"], kind="stable")
+        columns = {name: values[order] for name, values in columns.items()}
     if card.tile:
-        return stitch(_table(columns), card.max_detections)
+        return as_columns(stitch(as_table(columns), card.max_detections))
     del columns["cut"], columns["source"]
-    return _table(columns)
+    return columns
 
 
-def no_detections() -> pd.DataFrame:
+def no_detections() -> Columns:
     names = ["image_id", "class_name", "score", *XYXY, "attributes", "rle"]
-    return _table({name: np.zeros(0, float if name in ("score", *XYXY) else object) for name in names})
+    return {name: np.zeros(0, float if name in ("score", *XYXY) else object) for name in names}
 
 
-def _table(columns: dict[str, np.ndarray]) -> pd.DataFrame:
-    return pd.DataFrame(columns | {name: pd.array(columns[name], _TEXT) for name in _TEXT_COLUMNS}, copy=False)
+def joined(parts: Sequence[Columns]) -> Columns:
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def as_table(columns: Columns) -> pd.DataFrame:
+    texts = {name: pd.array(columns[name], _TEXT) for name in _TEXT_COLUMNS if name in columns}
+    return pd.DataFrame(columns | texts, copy=False)
+
+
+def as_columns(table: pd.DataFrame) -> Columns:
+    return {
+        name: column.to_numpy(object, na_value=None) if name in _TEXT_COLUMNS else column.to_numpy()
+        for name, column in table.items()
+    }
 
 
 def padded(pictures: Sequence[Picture], shape: tuple[int, int]) -> np.ndarray:
@@ -124,7 +141,7 @@ def _in_original_pixels(
     return replace(detections, box=boxes, score=scores, mask_window=mask_windows)[rows], cut[rows]
 
 
-def _columns(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture]) -> dict[str, np.ndarray]:
+def _columns(card: ModelCard, detections: Detections[np.ndarray], pictures: Sequence[Picture]) -> Columns:
     count = len(detections.image)
     boxes = detections.box
     masks = np.full(count, None)

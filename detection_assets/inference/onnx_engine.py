@@ -1,5 +1,6 @@
 """Running a network's ONNX file, which needs no PyTorch."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from detection_assets.errors import DamagedError
 from detection_assets.inference.detections import Engine
 from detection_assets.models.detections import Detections
+from detection_assets.store.memos import usable_cores
 
 MIN_SCORES_INPUT = "min_scores"  # it has a default, and the files of 0.1.0 lack it
 
@@ -45,6 +47,8 @@ class OnnxEngine:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3  # errors; its warnings are about its own optimisations
+        if usable_cores() < (os.cpu_count() or 1):  # it would take them all, whatever this process may run on
+            options.intra_op_num_threads = usable_cores()
         options.add_session_config_entry(option, value)
         try:
             session = onnxruntime.InferenceSession(self._content or self._path, options, ["CPUExecutionProvider"])

@@ -19,7 +19,16 @@ from detection_assets.errors import UserError
 from detection_assets.evaluation.thresholds import above
 from detection_assets.geometry.framing import Framing
 from detection_assets.inference import tta
-from detection_assets.inference.detections import BATCH_PIXELS, Engine, Picture, detect, no_detections
+from detection_assets.inference.detections import (
+    BATCH_PIXELS,
+    Columns,
+    Engine,
+    Picture,
+    as_columns,
+    as_table,
+    detect_columns,
+    no_detections,
+)
 from detection_assets.inference.fusion import cluster, fuse, with_nms
 from detection_assets.inference.onnx_engine import OnnxEngine
 from detection_assets.inference.results import Outcome, Results
@@ -45,7 +54,7 @@ LAST_WEIGHTS_FILE = "last.safetensors"  # only where the best epoch was not the 
 EngineName = Literal["auto", "onnx", "torch"]
 Thresholds = Mapping[str, float]
 Pictures = Mapping[Framing, list[Picture]]  # the same images, as each pass sees them
-Finder = Callable[[Pictures, Thresholds], pd.DataFrame]
+Finder = Callable[[Pictures, Thresholds], Columns]
 
 _IMAGES_A_PASS = 8
 _ONNX_BATCH_PIXELS = 1 << 17  # on a CPU, a larger batch only falls out of the cache
@@ -130,7 +139,7 @@ class Predictor:
                     raise error
                 parts.append(part)
                 update(min(len(parts) * _IMAGES_A_PASS, len(images)))
-        return Results.joined(parts).detections
+        return as_table(Results.joined(parts).detections)
 
     def process_all(self, given: Iterable[Source], min_score: float | Thresholds | None) -> Iterator[Results]:
         """The results of a few images at a time, in order. Only a few passes are ever read ahead."""
@@ -216,21 +225,22 @@ def _lanes(card: ModelCard, engine: Engine) -> int:
     return min(usable_cores(), max(2, BATCH_PIXELS // card.image_size**2))
 
 
-def _find(
-    card: ModelCard, engine: Engine, batch_pixels: int, pictures: Pictures, thresholds: Thresholds
-) -> pd.DataFrame:
-    detections = detect(card, engine, pictures[card.framing], thresholds, batch_pixels)
-    return detections.drop(columns="attribute_scores") if card.attributes else detections
+def _find(card: ModelCard, engine: Engine, batch_pixels: int, pictures: Pictures, thresholds: Thresholds) -> Columns:
+    detections = detect_columns(card, engine, pictures[card.framing], thresholds, batch_pixels)
+    detections.pop("attribute_scores", None)
+    return detections
 
 
 def _fused(card: Card, finders: Sequence[Finder], weights: Sequence[float]) -> Finder:
-    def find(pictures: Pictures, thresholds: Thresholds) -> pd.DataFrame:
-        detections = fuse(cluster([finder(pictures, {}) for finder in finders]), weights, card.max_detections)
+    def find(pictures: Pictures, thresholds: Thresholds) -> Columns:
+        fused = fuse(cluster([as_table(finder(pictures, {})) for finder in finders]), weights, card.max_detections)
+        detections = as_columns(fused[above(fused, thresholds)] if thresholds else fused)
+        count = len(detections["score"])
         # An ensemble gives only what all of its members give.
         if not card.masks:
-            detections["rle"] = pd.array([None] * len(detections), dtype=str)
+            detections["rle"] = np.full(count, None)
         if not card.attributes:
-            detections["attributes"] = np.fromiter([[]] * len(detections), object)
-        return detections[above(detections, thresholds)].reset_index(drop=True) if thresholds else detections
+            detections["attributes"] = np.fromiter([[]] * count, object)
+        return detections
 
     return find if len(finders) > 1 else finders[0]

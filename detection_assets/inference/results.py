@@ -12,7 +12,7 @@ from detection_assets.datasets.paths import as_id
 from detection_assets.errors import UserError
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
-from detection_assets.inference.detections import no_detections
+from detection_assets.inference.detections import Columns, as_table, joined, no_detections
 from detection_assets.inference.sources import Source
 from detection_assets.settings.card import Card
 
@@ -26,14 +26,12 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Results:
     outcomes: list[Outcome]
-    detections: pd.DataFrame  # with the columns of the `predictions` view
+    detections: Columns  # those of the `predictions` view
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        if len(parts) == 1:
-            return parts[0]
-        tables = [part.detections for part in parts] or [no_detections()]
-        return cls([outcome for part in parts for outcome in part.outcomes], pd.concat(tables, ignore_index=True))
+        detections = joined([part.detections for part in parts] or [no_detections()])
+        return cls([outcome for part in parts for outcome in part.outcomes], detections)
 
     def without_pixels(self) -> Self:
         """To keep, while a long video goes by."""
@@ -43,20 +41,20 @@ class Results:
     def table(self, card: Card) -> pd.DataFrame:
         """The detections, each with its class's id and with what is known of its image."""
         places = {outcome.source.image_id: place for place, outcome in enumerate(self.outcomes)}
-        rows = np.array([places[image_id] for image_id in self.detections.image_id.tolist()], int)
+        rows = np.array([places[image_id] for image_id in self.detections["image_id"]], int)
         sources = [outcome.source for outcome in self.outcomes]
         sizes = np.array([outcome.size or (0, 0) for outcome in self.outcomes], int).reshape(-1, 2)[rows]
         class_ids = card.result_ids()
         columns = {
-            "class_id": np.array([class_ids[name] for name in self.detections.class_name.tolist()], int),
-            "path": pd.array([source.path for source in sources], dtype=str).take(rows),
+            "class_id": np.array([class_ids[name] for name in self.detections["class_name"]], int),
+            "path": np.array([source.path for source in sources], object)[rows],
             "image_width": sizes[:, 0],
             "image_height": sizes[:, 1],
         }
         if any(source.frame is not None for source in sources):
             columns["frame"] = pd.array([source.frame for source in sources], dtype="Int64").take(rows)
             columns["seconds"] = np.array([source.seconds for source in sources], float)[rows]
-        table = pd.concat([self.detections, pd.DataFrame(columns, copy=False)], axis=1)
+        table = as_table(self.detections | columns)
         table.attrs["not_processed"] = {each.source.image_id: str(each.error) for each in self.outcomes if each.error}
         return table
 

@@ -39,15 +39,17 @@ def sources(inputs: Inputs, every: int = 1) -> Iterator[Source]:
     """
     if every < 1:
         raise UserError(f"`every` must be 1 or more, and is {every}.")
+    ids_by_path: dict[str, str] = {}
     used_ids: set[str] = set()
     for are_paths, group in itertools.groupby(enumerate(_several(inputs)), key=lambda pair: _is_path(pair[1])):
         if not are_paths:
             yield from (_in_memory(str(place), given) for place, given in group if place % every == 0)
             continue
         for image_id, path in list_files(path for _, path in group).items():
-            image_id = path if image_id in used_ids or _may_be_a_place(image_id, inputs) else image_id
-            used_ids.add(image_id)
-            yield from of_file(image_id, path, every)
+            if path not in ids_by_path:
+                taken = image_id in used_ids or _may_be_a_place(image_id, inputs)
+                used_ids.add(ids_by_path.setdefault(path, path if taken else image_id))
+                yield from of_file(ids_by_path[path], path, every)
 
 
 def of_file(image_id: str, path: str, every: int = 1) -> Iterator[Source]:

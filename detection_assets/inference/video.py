@@ -36,7 +36,7 @@ def frames(path: str, every: int = 1) -> Iterator[Frame]:
             if not container.streams.video:
                 raise UnreadableImage(path, "it holds no video")
             stream = container.streams.video[0]
-            if stream.width * stream.height > MAX_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                 raise UnreadableImage(path, f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
             start = None
             for number, frame in enumerate(container.decode(stream)):
@@ -77,8 +77,9 @@ class VideoWriter(ExitStack):
         draft = self.enter_context(publishing(self._path))
         self._container = self.enter_context(av.open(draft, "w"))
         self._stream: Any = self._container.add_stream("libx264", options={"preset": "veryfast"})
-        self._stream.width, self._stream.height = (side + side % 2 for side in self._size)  # as the codec needs
-        self._stream.codec_context.time_base = Fraction(1, _TICKS_A_SECOND)
+        codec = self._stream.codec_context
+        codec.width, codec.height = (side + side % 2 for side in self._size)  # it takes no odd size
+        codec.time_base = Fraction(1, _TICKS_A_SECOND)
         self.callback(self._encode, None)  # the frames that the encoder still holds
         return self
 

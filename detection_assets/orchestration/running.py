@@ -1,5 +1,6 @@
 """Executing a dataset's job from our own command, on the Dagster instance that the UI shows."""
 
+import logging
 import os
 import threading
 import uuid
@@ -63,7 +64,9 @@ def execute(
             raise UserError(f"`{min(refused)}` cannot be changed for one run. Set it in the project file.")
     run_config = {"ops": {step: {"config": configs[asset]} for step, asset in steps.items() if configs.get(asset)}}
     tags = {_TAG: uuid.uuid4().hex}
-    with dg.DagsterInstance.get() as instance, _following(instance, tags, steps, listener):
+    home = os.path.expanduser(os.environ["DAGSTER_HOME"])
+    instance = dg.DagsterInstance.local_temp(home, overrides={"telemetry": {"enabled": False}})  # it is kept
+    with instance, _following(instance, tags, steps, listener):
         subset = selection if len(selection) < len(asset_names) else None
         return dg.execute_job(job, instance, run_config, tags, asset_selection=subset).success
 
@@ -88,6 +91,8 @@ def _following(
                     step = entry.step_key or ""
                     if entry.dagster_event and entry.dagster_event.is_step_start:
                         starts[step] = entry.timestamp
+                    if step and step not in starts and not entry.dagster_event and entry.level > logging.WARNING:
+                        continue  # Dagster's word that a step is left out, because another has failed
                     if event := _translated(entry, steps.get(step, "")):
                         listener(event._replace(seconds=entry.timestamp - starts.get(step, entry.timestamp)))
 
@@ -103,7 +108,7 @@ def _following(
 def _translated(entry: dg.EventLogEntry, asset: str) -> Event | None:
     event = entry.dagster_event
     if not event:
-        kinds: dict[int, Any] = {20: "info", 30: "warning", 40: "failed"}
+        kinds: dict[int, Any] = {logging.INFO: "info", logging.WARNING: "warning", logging.ERROR: "failed"}
         return Event(kinds[entry.level], asset, entry.user_message) if entry.level in kinds else None
     data: Any = event.event_specific_data
     if event.is_step_materialization:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from math import inf
 from pathlib import Path
 
 import pandas as pd
@@ -16,6 +17,7 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.stages.evaluation import JUDGED_SPLITS, MetricFacts
 from detection_assets.state.history import History
 from detection_assets.state.registry import Registry, Release
+from detection_assets.store.atomic import DRAFT_PREFIX
 from detection_assets.store.cache import is_held
 from detection_assets.store.root import Store
 from detection_assets.store.tables import read_table
@@ -162,6 +164,6 @@ def _running(dataset: DatasetPipeline) -> str | None:
     if stage != "weights" or model not in dataset.settings.models:
         return step
     epochs = ModelPipeline(dataset, model).live_epochs
-    started = (dataset.cache.home(step) / ".lock").stat().st_mtime
+    started = max((draft.stat().st_mtime for draft in dataset.cache.home(step).glob(f"{DRAFT_PREFIX}*")), default=inf)
     done = len(read_table(epochs)) if epochs.exists() and epochs.stat().st_mtime > started else 0
     return f"training {model}, in epoch {done + 1}"

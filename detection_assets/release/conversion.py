@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
@@ -89,7 +90,8 @@ def _with_their_joins(model: onnx.ModelProto, convolutions: list[onnx.NodeProto]
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The quantiser logs its advice to the root logger."""
+    """The quantiser logs its advice to the root logger, and its sessions warn that `min_scores` has a default."""
+    onnxruntime.set_default_logger_severity(3)
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -93,7 +93,7 @@ def test_the_export_is_verified_and_carries_its_card(trained, champion):
 
 
 def test_the_manuals_onnx_example_finds_what_the_predictor_finds(champion, shapes, tmp_path, capsys):
-    manual = (Path(__file__).parents[2] / "docs/retraining.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
     [example] = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "onnxruntime" in code]
     shutil.copytree(champion, tmp_path / "data/store/champions/cells")
     shutil.copy(shapes / "train/synthetic_0003.jpg", tmp_path / "photo.jpg")

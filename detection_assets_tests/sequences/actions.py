@@ -5,7 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from detection_assets.errors import UserError
+from detection_assets.pipeline.champion import promote
+from detection_assets.pipeline.exporting import export
 from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.pipeline.serving import served
 from detection_assets.state.registry import Registry
 from detection_assets_tests.sequences.stand_ins import COLOURS
 from detection_assets_tests.sequences.world import FORMATS, content_hash
@@ -221,6 +224,22 @@ def roll_back(world):
         Registry(world.pipeline().state).rollback()
     except UserError as error:
         assert "no earlier champion" in str(error)
+
+
+@action
+def promote_the_latest(world):
+    with suppress(UserError):  # it has not been measured, is too slow, or the data fails its audit
+        promote(world.pipeline(), served(world.pipeline(), "a"))
+
+
+@action
+def start_from_the_champion(world):
+    """Each export replaces the last, under the same path."""
+    with suppress(UserError):
+        champion = served(world.pipeline())
+        if champion.bundle.model.card.kind == "grid":
+            export(world.pipeline(), champion, world.root / "bundle")
+            world.entry["models"]["a"] = {"start_from": "bundle"}
 
 
 @action

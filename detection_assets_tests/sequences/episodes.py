@@ -48,6 +48,7 @@ PLANNED = [
     ["ask_for_no_false_alarm"],
     ["leave_the_choice_to_auto", "add_photos", ("reorder_the_labels", "forced"), "write_down_what_auto_chose"],
     ["leave_the_choice_to_auto", "set a.plan_for", "move_to_another_machine", "add_a_class", "set a.plan_for"],
+    ["start_from_the_champion", "promote_the_latest", "start_from_the_champion", "roll_back", "add_photos"],
 ]
 
 _TABLES = ["images", "instances", "problems", "epochs", "predictions", "metrics", "metric_history", "releases"]

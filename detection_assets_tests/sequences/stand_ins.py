@@ -56,6 +56,8 @@ def labels_digest(dataset):
 def settings_seen(settings):
     """With each local file's text in place of its path."""
     files = {name: [path.read_text() for path in paths] for name, paths in settings.local_files().items()}
+    if settings.start_from:
+        files["start_from"] = digest(read_weights(settings.start_from))
     return settings.model_dump(mode="json", exclude=PLACEMENT) | files
 
 
@@ -69,7 +71,7 @@ def standing_in(machine):
         machine.trainings.append(job)
         train_set = TrainSet(job.card, job.targets, job.images, job.shards)
         batch = train_set.batch(range(len(train_set)))
-        parent = read_weights(job.parent) if job.parent else {"photos": []}
+        parent = read_weights(job.start) if job.start else {"photos": []}
         weights = {
             "settings": settings_seen(job.settings),
             "photos": sorted({*job.images.content_hash, *parent["photos"]}),
