@@ -57,7 +57,8 @@ def ui(port: int) -> None:
     load_project()  # a fault in it is one message here, and a stack trace there
     use_project_home()
     serving = ["--host", "127.0.0.1", "--port", str(port)]
-    os.execv(sys.executable, [sys.executable, "-m", "dagster", "dev", "-m", "detection_assets.definitions", *serving])
+    python = [sys.executable, "-W", "ignore"]  # it would advise `dg dev`, which is another package
+    os.execv(sys.executable, [*python, "-m", "dagster", "dev", "-m", "detection_assets.definitions", *serving])
 
 
 def _with_members(dataset: DatasetPipeline, model: str | None) -> list[str]:
