@@ -28,7 +28,7 @@ def copies(paths, signatures):
 
 
 def measure(name, scratch):
-    paths = list(list_images([real_data() / name]).path)
+    paths = list(list_images(real_data() / name).path)
     signatures = list(map(signature, paths))
     repeats = {match.second for match in copies(paths, signatures)}
     distinct = [row for row in range(len(paths)) if row not in repeats]

@@ -177,9 +177,11 @@ def predict(
     min_score: Annotated[float | None, Option(min=0, max=1, help="In place of the thresholds chosen on val.")] = None,
     every: Annotated[int, Option(min=1, help="Of a video, take every n-th frame.")] = 1,
     device: Device = "auto",
-    csv: Annotated[Path | None, Option(help="Write the rows as CSV here.")] = None,
-    coco: Annotated[Path | None, Option(help="Write COCO results JSON here.")] = None,
-    draw: Annotated[Path | None, Option(help="Write the inputs, with detections drawn, into this folder.")] = None,
+    csv: Annotated[Path | None, Option(dir_okay=False, help="Write the rows as CSV here.")] = None,
+    coco: Annotated[Path | None, Option(dir_okay=False, help="Write COCO results JSON here.")] = None,
+    draw: Annotated[
+        Path | None, Option(file_okay=False, help="Write the inputs, with detections drawn, into this folder.")
+    ] = None,
     as_json: Json = False,
     by_image: Annotated[bool, Option("--by-image", help="Print JSON with an entry for every image.")] = False,
 ) -> None:
@@ -203,7 +205,7 @@ def export(
     from detection_assets.commands import releases
 
     with _bars():
-        releases.export(dataset, output, model, int8=int8, nms=not no_nms)
+        releases.export(dataset, output.expanduser(), model, int8=int8, nms=not no_nms)
 
 
 @app.command()

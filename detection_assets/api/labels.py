@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
+from detection_assets.errors import UserError
 from detection_assets.evaluation.scoring import Scoring
 from detection_assets.formats.loading import load_dataset, unpacked
 from detection_assets.pipeline.scoring import Reading, measure, needs_masks
@@ -30,6 +31,13 @@ class Labels(Dataset):
 
     problems: pd.DataFrame = field(default_factory=pd.DataFrame)
     _unpacked: ExitStack | None = None  # an archive's photos last as long as this does
+
+    def split(self, *names: str) -> Self:
+        """The images of these splits, with their objects."""
+        given = sorted(set(self.images.split.dropna()))
+        if missing := set(names) - set(given):
+            raise UserError(f"The labels give no {min(missing)} split; they give {', '.join(given) or 'none'}.")
+        return super().split(*names)
 
     def __repr__(self) -> str:
         counts = f"{len(self.images):,} images, {len(self.instances):,} objects, {len(self.classes):,} classes"

@@ -52,8 +52,9 @@ class Model(Predictor):
         from detection_assets.store.seals import list_files
 
         bundle = Bundle.open(self.folder, list_files(self.folder))
-        write_portable(bundle, self.card.calibration, self.metrics, Path(folder))
-        return Path(folder)
+        target = Path(folder).expanduser()
+        write_portable(bundle, self.card.calibration, self.metrics, target)
+        return target
 
     def __repr__(self) -> str:
         return f"<Model {self.card.kind} {self.version}: {', '.join(self.card.classes)}>"

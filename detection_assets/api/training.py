@@ -11,12 +11,14 @@ from detection_assets import bars
 from detection_assets.api.model import Model
 from detection_assets.errors import UserError
 from detection_assets.models.kinds import DEFAULT_KIND
+from detection_assets.pipeline import webhook
 from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.pruning import prune
-from detection_assets.project import DatasetSettings, Project, dataset_name
+from detection_assets.project import DatasetSettings, Project, dataset_name, load_project, project_path
 from detection_assets.settings.base import parse
+from detection_assets.settings.card import read_card
 from detection_assets.stages.reports import PAGE_FILE
 from detection_assets.state.history import History
 
@@ -26,7 +28,7 @@ logger = logging.getLogger(__name__)
 def train(
     path: str | os.PathLike[str],
     *,
-    output: str | os.PathLike[str] = "data/store",
+    output: str | os.PathLike[str] = "out",
     name: str | None = None,
     force: bool = False,
     accept_shrink: bool = False,
@@ -38,7 +40,8 @@ def train(
 
     Args:
         path: A dataset's folder, label file or archive, in any format that is read.
-        output: The store. The champion is `<output>/champions/<name>`.
+        output: The store. The champion is `<output>/champions/<name>`. If the current project keeps this dataset there,
+            its settings for the dataset hold, and so does its gate.
         name: The dataset's name in the store. By default, its folder's.
         force: Train a new version, although nothing has changed.
         accept_shrink: Accept that the data has shrunk since the last training.
@@ -58,7 +61,8 @@ def train(
     name = name or dataset_name(Path(path).expanduser())
     model_name = str(values.get("kind", DEFAULT_KIND))
     entry = of_dataset | {"path": Path(path), "models": {model_name: values}}
-    dataset = DatasetPipeline.open(name, parse(Project, {"output": output, "datasets": {name: entry}}, "The call"))
+    asked = parse(Project, {"output": output, "datasets": {name: entry}}, "The call")
+    dataset = DatasetPipeline.open(name, _within_the_project(asked, name))
     pipeline = ModelPipeline(dataset, model_name)
     with dataset.state.locked("run"), bars.showing(Console(stderr=True)):
         dataset.files()
@@ -69,15 +73,30 @@ def train(
         _train_aside(pipeline, force)
         export = pipeline.export()
         for decision in promote_best(dataset):
-            log = logger.warning if decision.decision == "rejected" else logger.info
-            log(f"{decision.model} {decision.version} was {decision.decision}: {decision.reason}")
+            webhook.announce(dataset, logger, decision)
         page, _, _ = pipeline.report()
-        model = Model(export.folder, engine="auto" if export.facts.verified else "torch")
+        folder = export.folder if export.facts.verified else pipeline.current_model().folder  # which has no ONNX
+        model = Model(folder, calibration=read_card(export.folder).calibration)
         model.metrics = pipeline.metrics().table()
         kept = History(dataset.state).report(model_name, model.version)
         model.report = kept if kept.exists() else page.folder / PAGE_FILE
         prune(dataset)
     return model
+
+
+def _within_the_project(asked: Project, name: str) -> Project:
+    """A champion that the project file guards must not be replaced without its gate, or by a model of other data."""
+    project = load_project() if project_path().exists() else None
+    if not (project and project.output == asked.output and name in project.datasets):
+        return asked
+    ours = asked.datasets[name]
+    theirs = project.datasets[name]
+    if differing := [key for key in ours.model_fields_set - {"models"} if getattr(ours, key) != getattr(theirs, key)]:
+        raise UserError(
+            f"{project_path()} keeps {name} in this store, with another `{min(differing)}`. "
+            "Choose another `name` or `output`."
+        )
+    return project.with_dataset(name, theirs.model_copy(update={"models": theirs.models | ours.models}))
 
 
 def _train_aside(pipeline: ModelPipeline, force: bool) -> None:

@@ -54,8 +54,7 @@ def predict(name: str, places: list[Path], options: Options, outputs: Outputs) -
     predictor = Predictor(target.folder, device=options.device, calibration=target.calibration)
     results = _process(predictor, files, options, outputs.draw)
     errors = [outcome.error for outcome in results.outcomes if outcome.error]
-    if len(errors) < len(results.outcomes):
-        _write(results, predictor.card, target, outputs)
+    _write(results, predictor.card, target, outputs)
     for error in errors:
         print(plain(f"Not processed: {error}"), file=sys.stderr)
     if errors:
@@ -64,7 +63,7 @@ def predict(name: str, places: list[Path], options: Options, outputs: Outputs) -
 
 def _process(predictor: Predictor, files: dict[str, str], options: Options, drawings: Path | None) -> Results:
     sources = (source for image_id, path in files.items() for source in of_file(image_id, path, options.every))
-    total = sum(video.length(path, options.every) if is_video(path) else 1 for path in files.values())
+    total = sum(video.frame_count(path, options.every) if is_video(path) else 1 for path in files.values())
     parts = []
     done = 0
     with bar("Predicting", total) as update, _Drawings(drawings, predictor.card.classes) as drawn:

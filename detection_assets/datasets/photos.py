@@ -94,16 +94,16 @@ def list_files(places: Iterable[Any]) -> dict[str, str]:
     """The path of each given file, and of each image in the given folders, by its id."""
     paths: list[str] = []
     for place in (Path(place).expanduser().absolute() for place in places):
-        if not place.exists():
-            raise UserError(f"{place} does not exist.")
         paths += _photos_in(place) if place.is_dir() else [str(place)]
     paths = list(dict.fromkeys(paths))
     return dict(zip(distinct_ids(list(map(stem, paths)), paths), paths, strict=True))
 
 
-def list_images(places: Iterable[Path]) -> pd.DataFrame:
-    """The same, as rows of `image_id` and `path`."""
-    return pd.DataFrame(list_files(places).items(), columns=["image_id", "path"])
+def list_images(place: Path) -> pd.DataFrame:
+    """The same for a place that must exist, as rows of `image_id` and `path`."""
+    if not place.exists():
+        raise UserError(f"The folder {place} does not exist.")
+    return pd.DataFrame(list_files([place]).items(), columns=["image_id", "path"])
 
 
 def _photos_in(folder: Path) -> list[str]:

@@ -32,7 +32,7 @@ from detection_assets.inference.detections import (
 from detection_assets.inference.fusion import cluster, fuse, with_nms
 from detection_assets.inference.onnx_engine import OnnxEngine
 from detection_assets.inference.results import Outcome, Results
-from detection_assets.inference.sources import Inputs, Source, sources
+from detection_assets.inference.sources import Inputs, Source, sources, sources_as_they_come
 from detection_assets.settings.card import (
     CARD_FILE,
     Calibration,
@@ -44,6 +44,7 @@ from detection_assets.settings.card import (
     read_network_card,
 )
 from detection_assets.store.memos import in_threads, usable_cores
+from detection_assets.store.seals import verify_present
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ class Predictor:
         if not (self.folder / CARD_FILE).is_file():
             raise UserError(f"{self.folder} is not a model's folder: it has no {CARD_FILE}.")
         self.card = read_card(self.folder).model_copy(update=dict(calibration or {}))
+        verify_present(self.folder, (ONNX_FILE, WEIGHTS_FILE))
         self._networks = []
         for network in network_folders(self.folder):
             card = read_network_card(network)
@@ -102,7 +104,7 @@ class Predictor:
             `attrs["not_processed"]`. Any other image without a row holds nothing.
 
         Raises:
-            UserError: A path does not exist, or no image can be read.
+            UserError: No image can be read.
         """
         results = Results.joined(
             [part.without_pixels() for part in self.process_all(sources(images, every), min_score)]
@@ -119,7 +121,7 @@ class Predictor:
 
         A table may be empty, so its `attrs` also give its `image_id`, `path`, `frame` and `seconds`.
         """
-        for source in sources(images, every):
+        for source in sources_as_they_come(images, every):
             results = self.process([source], min_score)
             if error := results.outcomes[0].error:
                 logger.warning(error)
@@ -184,7 +186,11 @@ class Predictor:
     def _thresholds(self, min_score: float | Thresholds | None) -> Thresholds:
         if min_score is None:
             return self.card.score_thresholds
-        return min_score if isinstance(min_score, Mapping) else dict.fromkeys(self.card.classes, min_score)
+        if isinstance(min_score, Mapping):
+            return min_score
+        if not 0 <= min_score <= 1:
+            raise UserError(f"`min_score` is from 0 to 1, and not {min_score}.")
+        return dict.fromkeys(self.card.classes, min_score)
 
     def _finder(self, in_a_lane: bool) -> Finder:
         finders = []

@@ -1,6 +1,7 @@
 """Reading and writing videos, through PyAV."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from fractions import Fraction
@@ -47,11 +48,24 @@ def frames(path: str, every: int = 1) -> Iterator[Frame]:
                     yield Frame(number, time - start, Image.fromarray(pixels))
             if start is None:
                 raise UnreadableImage(path, "it has no frames")
+            length = float((frame.duration or 0) * (stream.time_base or 0))  # of a frame
+            declared = _declared_seconds(container, stream)
+            if time - start + 3 * length < 0.95 * declared and length:  # FFmpeg ends such a file without a word
+                raise UnreadableImage(path, f"it is cut short, at {time - start + length:.1f} of {declared:.1f} s")
     except av.FFmpegError as error:
         raise UnreadableImage(path, f"it is damaged, or is not a video ({error.strerror})") from None
 
 
-def length(path: str, every: int = 1) -> int:
+def _declared_seconds(container: Any, stream: Any) -> float:
+    """The video's own length, since the file's includes its sound. 0 where it is not given."""
+    if container.format.name == "avi":
+        return float(stream.frames * stream.time_base)
+    if clock := re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", "")):  # Matroska's end time
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3]) - (stream.start_time or 0) * stream.time_base
+    return float((stream.duration or 0) * stream.time_base)
+
+
+def frame_count(path: str, every: int = 1) -> int:
     """About how many frames `frames` will give."""
     import av
 

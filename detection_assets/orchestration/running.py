@@ -18,7 +18,7 @@ from detection_assets.orchestration.project_defs import build_defs
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.project import load_project, project_path
 
-_TAG = "detection_assets/command"
+_TAG = "command"  # by which a run is found while it goes on
 _POLL_SECONDS = 0.3
 
 
@@ -63,7 +63,7 @@ def execute(
         if model and (refused := config.keys() - run_config_schema(model).keys()):
             raise UserError(f"`{min(refused)}` cannot be changed for one run. Set it in the project file.")
     run_config = {"ops": {step: {"config": configs[asset]} for step, asset in steps.items() if configs.get(asset)}}
-    tags = {_TAG: uuid.uuid4().hex}
+    tags = {_TAG: uuid.uuid4().hex[:12]}
     home = os.path.expanduser(os.environ["DAGSTER_HOME"])
     instance = dg.DagsterInstance.local_temp(home, overrides={"telemetry": {"enabled": False}})  # it is kept
     with instance, _following(instance, tags, steps, listener):

@@ -101,7 +101,7 @@ class DatasetPipeline:
     def scan_unlabelled(self) -> pd.DataFrame:
         """The `unlabelled` folder's images, with `image_id`, `path` and `content_hash`."""
         assert self.settings.unlabelled
-        images = list_images([self.settings.unlabelled])
+        images = list_images(self.settings.unlabelled)
         return images.assign(content_hash=content_hashes(self.cache.memos / "unlabelled_hashes", images.path))
 
     def files(self) -> Artifact[FileFacts]:

@@ -24,6 +24,8 @@ _SERVING_PACKAGES = (
 
 def check_destination(folder: Path) -> None:
     """It must be new, empty, or an earlier export that has not been changed."""
+    if folder.resolve() == Path.cwd():  # it would be replaced from under the shell
+        raise UserError("An export is a folder of its own, so it cannot be the current one. Name a new one.")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     try:
@@ -36,7 +38,7 @@ def check_destination(folder: Path) -> None:
 
 def write_portable(bundle: Bundle, calibration: Calibration, metrics: pd.DataFrame | None, folder: Path) -> None:
     """The report stays behind, because it holds the dataset's photos."""
-    folder = folder.expanduser().resolve()
+    folder = folder.resolve()
     check_destination(folder)
     with publishing(folder) as draft:
         bundle.copy_to(draft, calibration)

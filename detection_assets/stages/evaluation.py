@@ -30,6 +30,8 @@ class PredictionFacts(Facts):
 class Predict(Stage[PredictionFacts]):
     """Every detection, in those of the images whose picture and group the model has never trained on."""
 
+    revision = 2
+
     model: TrainedModel
     subsets: list[Subset]
 

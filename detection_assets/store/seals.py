@@ -52,6 +52,16 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def verify_present(folder: Path, suffixes: tuple[str, ...]) -> None:
+    """Check those files of a folder that has left the store. Its owner may edit or leave out the others."""
+    sealed = read_manifest(folder).files if (folder / MANIFEST).exists() else {}
+    for name, sealed_hash in sealed.items():
+        if name.endswith(suffixes) and (folder / name).is_file() and file_hash(str(folder / name)) != sealed_hash:
+            raise DamagedError(
+                f"{folder / name} cannot be loaded: it is damaged, or is not the file that {MANIFEST} lists."
+            )
+
+
 def verify(folder: Path, *, thorough: bool = False) -> Manifest:
     """The manifest of a folder whose files are all as they were sealed. Raises `DamagedError` otherwise.
 

@@ -8,6 +8,7 @@ import torch
 
 import detection_assets as da
 from detection_assets.evaluation.scoring import look_up
+from detection_assets.state.registry import Registry
 from detection_assets_tests.support import TINY, detected, pixels, voc_image, voc_object
 
 
@@ -54,6 +55,17 @@ def test_train_names_a_mistyped_setting_and_a_failed_audit(shapes, tmp_path):
     voc_image(tmp_path / "one", "a")
     with pytest.raises(da.UserError, match=r"one failed its audit.*profile\.html"):
         da.train("one")
+
+
+def test_train_in_a_projects_store_keeps_to_its_gate_and_its_data(world, tmp_path, monkeypatch):
+    world.entry["gate"] = {"floors": [{"min": 1}]}
+    world.save()
+    monkeypatch.chdir(world.root)
+    model = da.train("data", output="store", name="d", image_size=96)
+    last = Registry(world.pipeline().state).releases()[-1]
+    assert (last.version, last.decision, bool(last.floors)) == (model.version, "rejected", True)
+    with pytest.raises(da.UserError, match="keeps d in this store, with another `path`"):
+        da.train("new", output="store", name="d")
 
 
 def test_read_and_score_by_hand(tmp_path):

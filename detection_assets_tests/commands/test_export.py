@@ -42,6 +42,17 @@ def test_an_export_is_a_plain_folder_that_predicts_without_a_project(trained, bu
     )
 
 
+def test_damaged_weights_are_noticed_in_a_folder_that_has_lost_its_other_files(bundle, tmp_path):
+    for name in ("card.json", "manifest.json", "model.onnx"):
+        shutil.copy(bundle / name, tmp_path)
+    assert da.load(tmp_path).card.masks
+    content = bytearray((tmp_path / "model.onnx").read_bytes())
+    content[len(content) // 2] ^= 1
+    write(tmp_path / "model.onnx", bytes(content))
+    with pytest.raises(UserError, match=r"model\.onnx cannot be loaded: it is damaged"):
+        da.load(tmp_path)
+
+
 def test_only_an_untouched_export_is_replaced(trained, bundle, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "bundle")
     export(trained, served(trained), folder)

@@ -52,7 +52,7 @@ def test_a_phones_photo_is_read_upright(tmp_path, suffix):
     exif = Image.Exif()
     exif[0x0112] = 6
     stored.save(tmp_path / f"a.{suffix}", exif=exif.tobytes())
-    [path] = list_images([tmp_path]).path
+    [path] = list_images(tmp_path).path
     upright, size = load_image(path)
     assert size == inspect_image(path)[:2] == (64, 128)
     assert upright[8, -8].tolist() == pytest.approx([204, 51, 0], abs=6)

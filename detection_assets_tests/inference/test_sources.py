@@ -1,6 +1,7 @@
 """The same pixels give the same detections, however they arrive."""
 
 import io
+import itertools
 import subprocess
 import sys
 
@@ -86,8 +87,9 @@ def test_an_unreadable_image_loses_no_other(model, photos, tmp_path, caplog):
     assert "broken.jpg cannot be read" in caplog.text
     with pytest.raises(UserError, match=r"broken\.jpg cannot be read"):
         model.predict(broken)
-    with pytest.raises(UserError, match=r"gone\.jpg does not exist"):
-        model.predict("gone.jpg")
+    assert "No such file" in model.predict([photos[3], "gone.jpg"]).attrs["not_processed"]["gone"]
+    with pytest.raises(UserError, match="from 0 to 1"):
+        model.predict(photos[3], min_score=50)
     with pytest.raises(UserError, match="Image 0 is a int"):
         model.predict(3)
     assert list(model.predict([]).columns) == list(found.columns)
@@ -99,6 +101,22 @@ def test_a_stream_reads_a_frame_only_when_it_is_asked_for(model, photos):
     assert read == []
     assert [next(stream).attrs["image_id"], next(stream).attrs["image_id"]] == ["0", "2"]
     assert read == [0, 1, 2]
+
+
+def test_a_stream_of_paths_gives_a_table_for_each_as_it_comes(model, shapes):
+    stream = model.stream(itertools.repeat(shapes / "train/synthetic_0003.jpg"))
+    assert [next(stream).attrs["image_id"] for _ in range(3)] == ["synthetic_0003"] * 3
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "avi"])
+def test_a_video_that_is_cut_short_gives_its_frames_and_says_so(tmp_path, photos, suffix):
+    path = tmp_path / f"clip.{suffix}"
+    write_video(path, photos * 3)
+    assert [source.frame for source in sources(path)] == list(range(18))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    *frames, last = sources(path)
+    assert 5 < len(frames) < 12
+    assert "cannot be read" in str(last.content)
 
 
 def test_a_videos_frames_carry_their_numbers_and_times(model, photos, tmp_path):
