@@ -68,9 +68,8 @@ def quantise(source: Path, folder: Path, batches: list[np.ndarray], float_share:
             _Batches(batches),
             nodes_to_quantize=chosen,
             per_channel=True,
-            reduce_range=True,  # a CPU without VNNI overflows on full 8-bit weights
             activation_type=quantization.QuantType.QUInt8,
-            extra_options={"CalibMovingAverage": True, "CalibMaxIntermediateOutputs": None},
+            extra_options={"CalibMovingAverage": True},
         )
         onnx.save(onnx.load(Path(scratch, ONNX_FILE)), folder / ONNX_FILE)
     write_card(folder, read_network_card(folder).model_copy(update={"int8": True}))
