@@ -92,8 +92,9 @@ def _print_contents(label_format: str, masks: Artifact[MaskFacts]) -> None:
         print(f"{crowds:,} of them are crowds or ignored regions, which are neither learnt nor scored")
     print(f"Splits: {splits or 'none given, so they will be made 70/15/15'}")
     counts = ", ".join(f"{name} ({count:,})" for name, count in class_counts[:30].items())
-    more = ", …" if len(class_counts) > 30 else ""
-    print(plain(f"{len(class_counts)} classes, {len(facts.attribute_ids)} attributes: {counts}{more}"))
+    more = f", and {len(class_counts) - 30:,} more" if len(class_counts) > 30 else ""
+    attributes = f". Attributes: {len(facts.attribute_ids):,}" if facts.attribute_ids else ""
+    print(plain(f"Classes: {counts or 'none'}{more}{attributes}"))
 
 
 def _print_problems(problems: pd.DataFrame) -> None:

@@ -120,7 +120,8 @@ def _step(world, past, manner, checked):
     if fresh:
         fresh_failure = run_job(fresh, **options)
         assert failure == fresh_failure, (failure, fresh_failure)
-        assert failure is None or "failed its audit" in failure or "train" in options, failure
+        rightful = ("failed its audit", "`start_from`")  # a later edit may not suit the bundle
+        assert failure is None or any(cause in failure for cause in rightful) or "train" in options, failure
         expected = answers(fresh, whole=failure is None)
         given = answers(used, whole=failure is None)
         differing = [name for name in expected | given if given.get(name) != expected.get(name)]
