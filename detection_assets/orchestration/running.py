@@ -91,7 +91,7 @@ def _following(
                     step = entry.step_key or ""
                     if entry.dagster_event and entry.dagster_event.is_step_start:
                         starts[step] = entry.timestamp
-                    if step and step not in starts and not entry.dagster_event and entry.level > logging.WARNING:
+                    if step and step not in starts and not entry.dagster_event and entry.level == logging.ERROR:
                         continue  # Dagster's word that a step is left out, because another has failed
                     if event := _translated(entry, steps.get(step, "")):
                         listener(event._replace(seconds=entry.timestamp - starts.get(step, entry.timestamp)))
