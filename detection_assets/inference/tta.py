@@ -29,7 +29,7 @@ def _scaled(card: ModelCard, scale: float) -> ModelCard:
 
 
 def _mirrored(engine: Engine) -> Engine:
-    def run(images: np.ndarray, min_scores: np.ndarray | None) -> Detections[np.ndarray]:
+    def run(images: np.ndarray, min_scores: np.ndarray | None = None) -> Detections[np.ndarray]:
         width = images.shape[2]
 
         def flipped(boxes: np.ndarray) -> np.ndarray:

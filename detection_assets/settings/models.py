@@ -24,16 +24,8 @@ Augmentations = Annotated[
     Field(description="Any of mosaic, zoom, flip, flip_vertical and colour."),
 ]
 
-_UNSEARCHABLE = {
-    "kind",
-    "search",
-    "device",
-    "devices",
-    "tta",
-    "warm_start",
-    "weights",
-    "start_from",
-}  # a trial could not tell
+# A trial could not tell what these change.
+_UNSEARCHABLE = {"kind", "search", "device", "devices", "tta", "warm_start", "weights", "start_from"}
 
 
 class NetworkSettings(Settings):

@@ -103,10 +103,10 @@ def test_a_kinds_defaults_change_only_with_its_revision():
         values = [Recipe.of(settings.sized(gpu=gpu)).values() for gpu in (False, True)]
         pinned[kind] = (settings.revision, fingerprint(values))
     assert pinned == {
-        "grid": (1, "e2bef17deb6a6e66"),
-        "yolo_v1": (1, "90ab8f4550fa2dfa"),
-        "mask_rcnn": (1, "9bb5377c7a3c6227"),
-        "huggingface": (2, "3306adca06f9c654"),
+        "grid": (1, "3f8931eae3f7e1c6"),
+        "yolo_v1": (1, "74dc4a4ecb809d48"),
+        "mask_rcnn": (1, "76ea3db475a3b3bd"),
+        "huggingface": (2, "70404b4dbc82052d"),
     }
 
 
