@@ -1,4 +1,6 @@
-"""Train and predict on this machine's best device, check it against the CPU, and time the loop. No Dagster needed.
+"""Time each kind on this machine's best device. On a GPU, also compare it with the CPU, and run `gpu_checks`.
+
+It needs no Dagster.
 
 Without `--data`, it uses the synthetic demo.
 """
@@ -6,25 +8,34 @@ Without `--data`, it uses the synthetic demo.
 import argparse
 import json
 import re
+import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import torch
 
 from benchmarks.common import measured, prepare, project, timed
+from benchmarks.gpu_checks import CHECKS, agreement
 from detection_assets.evaluation.scoring import look_up
 from detection_assets.formats.registry import write_dataset
 from detection_assets.inference.devices import choose_hardware, keep_freed_memory
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import load_detector, place
 from detection_assets.pipeline.model import ModelPipeline
-from detection_assets.release.parity import compare_engines
 from detection_assets.training.augment import augment
 from detection_assets.training.feed import Feed
 from detection_assets.training.image_cache import SHARDS
 from detection_assets.training.schedule import schedule_at
 from detection_assets.training.train_set import TrainSet
+
+MODELS = {
+    "small": {"size": "small", "epochs": 10},
+    "medium": {"size": "medium", "epochs": 10},
+    "yolo_v1": {"kind": "yolo_v1", "size": "small", "epochs": 10},
+    "mask_rcnn": {"kind": "mask_rcnn", "size": "small", "epochs": 4},
+}
 
 
 def bare_rate(stages, model):
@@ -54,7 +65,7 @@ def bare_rate(stages, model):
     return steps * size / (time.perf_counter() - started)
 
 
-def peer_rate(data, python, size, seconds=40):
+def peer_rate(data, python, size, seconds=20):
     """Images a second of Ultralytics' YOLO26n, at our batch and input size."""
     with tempfile.TemporaryDirectory() as folder:
         write_dataset(data.dataset(), Path(folder, "coco"), "coco")
@@ -76,35 +87,45 @@ def run(stages):
         }
         print(f"  {split}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None))
     print(f"  recall ceiling {model.provenance.recall_ceiling:.3f}")
-    loop, bare = (
-        model.artifact.table("epochs").images_per_second.iloc[-1],
-        bare_rate(stages, model),
-    )  # both at full size
-    print(f"  training: {loop:.1f} images/s, {loop / bare:.0%} of the bare model's {bare:.1f}", flush=True)
+    loop = model.artifact.table("epochs").images_per_second.iloc[-1]  # at full size
+    bare = bare_rate(stages, model)
+    print(f"  training: {loop:.1f} images/s, {loop / bare:.0%} of the bare model's {bare:.1f}")
     if torch.cuda.is_available():
-        val, found = stages.dataset.dataset().split("val"), {}
-        for device in ("cpu", "cuda"):
-            predictor = Predictor(model.folder, device=device)
-            predictor.predict_listed(val.images, min_score=0.05) if device == "cuda" else None  # warms cuDNN up
-            found[device], seconds = timed(
-                lambda predictor=predictor: predictor.predict_listed(val.images, min_score=0.05)
-            )
-            print(f"  prediction from files on {device}: {len(val.images) / seconds:.0f} images/s")
-        parity = compare_engines(val, found["cpu"], found["cuda"], masks=predictor.card.masks)
-        print(f"  GPU against CPU: {'agree' if parity.passed else 'DIFFER'}, {parity}", flush=True)
+        images = stages.dataset.dataset().images
+        predictor = Predictor(model.folder, device="cuda")
+        predictor.predict_listed(images, min_score=0.25)  # warms cuDNN up
+        _, seconds = timed(lambda: predictor.predict_listed(images, min_score=0.25))
+        print(f"  prediction from files: {len(images) / seconds:.0f} images/s")
+        parity = agreement(stages, images=16)
+        assert parity.passed, parity
+        print(f"  against the CPU, {parity}")
+
+
+def passes(name, work, *arguments):
+    """A failure does not stop the rest, since time on a GPU is dear."""
+    try:
+        if seen := work(*arguments):
+            print(f"{name}: {seen}")
+    except Exception:
+        print(f"{name} FAILED\n{traceback.format_exc()}")
+        return False
+    return True
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=json.loads, default={"format": "demo"}, help="a dataset's entry, as JSON")
-    kinds = {kind: {"kind": kind, "size": "small", "epochs": 10} for kind in ("grid", "yolo_v1", "mask_rcnn")}
-    parser.add_argument("--models", type=json.loads, default=kinds, help="its models, as JSON")
+    parser.add_argument("--models", type=json.loads, default=MODELS, help="its models, as JSON")
+    parser.add_argument("--checks", nargs="*", choices=CHECKS, default=CHECKS if torch.cuda.is_available() else ())
     parser.add_argument("--peer-python", help="an interpreter with Ultralytics, to time beside the first model")
     options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
-        data = prepare(project(Path(folder), **options.data, models=options.models))
-        for name in options.models:
-            run(ModelPipeline(data, name))
+        results = [passes(name, CHECKS[name], Path(folder, name)) for name in options.checks]
+        if options.models:
+            data = prepare(project(Path(folder), **options.data, models=options.models))
+            results += [passes(name, run, ModelPipeline(data, name)) for name in options.models]
         if options.peer_python:
             size = ModelPipeline(data, next(iter(options.models))).current_model().card.image_size
             print(f"YOLO26n at {size} px: {peer_rate(data, options.peer_python, size):.1f} images/s")
+    sys.exit(0 if all(results) else 1)

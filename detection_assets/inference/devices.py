@@ -1,21 +1,19 @@
 """Where a model runs, and in what precision."""
 
 import ctypes
-import itertools
+import gc
 import logging
 import platform
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 
 import torch
-from filelock import FileLock, Timeout
 
 from detection_assets.errors import TransientError
-from detection_assets.settings.models import ModelSettings
+from detection_assets.inference.machine_locks import first_free
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +35,20 @@ class Hardware:
         return f"{name}, {str(self.dtype).removeprefix('torch.')}"
 
 
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Without TF32, which keeps 10 of float32's 23 bits. cuDNN uses it unasked, and NVIDIA's images turn it on."""
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the system, to be faulted in again: 15% of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
@@ -47,6 +59,11 @@ def keep_freed_memory() -> None:
 
 
 def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
+    if device in ("auto", "cuda") and (obstacle := _cuda_obstacle()):
+        if device == "cuda":
+            raise TransientError(obstacle)
+        _warn_once(f"{obstacle} Until then, the CPU is used.")
+        device = "cpu"
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if device == "auto":
         device = "cuda" if available["cuda"] else "cpu"  # MPS is untested, so it must be asked for
@@ -61,42 +78,48 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     return Hardware(torch.device(device), getattr(torch, precision))
 
 
+def _cuda_obstacle() -> str | None:
+    """Why this build of PyTorch cannot use a GPU that is there."""
+    if not (torch.version.cuda and torch.cuda.device_count()):  # it counts without CUDA, through the driver
+        return None
+    build = f"PyTorch {torch.__version__}, which is built for CUDA {torch.version.cuda},"
+    if not torch.cuda.is_available():
+        return f"{build} cannot start the GPU. Update the NVIDIA driver, or install a build for an older CUDA."
+    oldest = min(map(int, re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))))
+    major, minor = torch.cuda.get_device_capability()
+    if 10 * major + minor < oldest:
+        return f"{build} has no kernels for the {torch.cuda.get_device_name()}. Install a build for an older CUDA."
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
 def cpu_power() -> int:
     """The cores that PyTorch uses. One with bfloat16 counts twice."""
     return torch.get_num_threads() * (1 if choose_hardware("cpu").dtype == torch.float32 else 2)
 
 
 @contextmanager
-def reserved_hardware(settings: ModelSettings) -> Iterator[Hardware]:
-    """The hardware for one training. A GPU is held by a file lock, which the system frees if the process dies."""
-    hardware = choose_hardware(settings.device, settings.precision)
+def reserved(hardware: Hardware, devices: int = 1) -> Iterator[Hardware]:
+    """Hold a GPU, as the current one, by a file lock that the system frees if the process dies.
+
+    `devices` is how many the whole job needs.
+    """
     if hardware.device.type != "cuda":
         yield hardware
         return
-    if settings.devices > torch.cuda.device_count():
-        raise TransientError(f"`devices` is {settings.devices}, but PyTorch finds {torch.cuda.device_count()} GPUs.")
+    if devices > torch.cuda.device_count():
+        raise TransientError(f"`devices` is {devices}, but PyTorch finds {torch.cuda.device_count()} GPUs.")
     uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
     with (
-        first_free(uuids, lambda: logger.info("Waiting for a GPU that no other training holds")) as index,
+        first_free(uuids, lambda: logger.info("Waiting for a GPU that no other step holds")) as index,
         torch.cuda.device(index),
     ):
-        yield Hardware(torch.device("cuda", index), hardware.dtype)
-
-
-@contextmanager
-def first_free(names: list[str], on_wait: Callable[[], None]) -> Iterator[int]:
-    """Hold the first of the named, machine-wide locks to come free, and yield its position."""
-    locks = [FileLock(Path(tempfile.gettempdir(), f"detection-assets-{name}.lock"), mode=0o666) for name in names]
-    for attempt in itertools.count():
-        index = attempt % len(locks)
         try:
-            locks[index].acquire(blocking=False)
-            break
-        except Timeout:
-            if attempt == len(locks) - 1:
-                on_wait()
-            time.sleep(0.2 if attempt >= len(locks) - 1 else 0)
-    try:
-        yield index
-    finally:
-        locks[index].release()
+            yield Hardware(torch.device("cuda", index), hardware.dtype)
+        finally:  # or this process would keep the memory from the lock's next holder
+            gc.collect()
+            torch.cuda.empty_cache()

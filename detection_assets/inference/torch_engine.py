@@ -10,7 +10,7 @@ from torch import Tensor
 
 from detection_assets.errors import DamagedError
 from detection_assets.inference.detections import Engine
-from detection_assets.inference.devices import Hardware
+from detection_assets.inference.devices import Hardware, true_float32
 from detection_assets.models.base import Detector
 from detection_assets.models.detections import Detections
 from detection_assets.models.kinds import detector_class
@@ -50,7 +50,7 @@ def torch_engine(detector: Detector, hardware: Hardware, *, boxes_only: bool = F
     def run(images: np.ndarray, min_scores: np.ndarray | None = None) -> Detections[np.ndarray]:
         pixels = as_input(torch.from_numpy(images).to(hardware.device))
         floors = None if min_scores is None else torch.from_numpy(min_scores).to(hardware.device)
-        with torch.no_grad(), hardware.autocast():
+        with torch.no_grad(), hardware.autocast(), true_float32():
             detections = detector(pixels, floors, boxes_only=boxes_only)
         return detections.map(lambda values: values.cpu().numpy())
 

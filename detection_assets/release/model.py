@@ -1,6 +1,8 @@
 """A trained model's folder: a `model` artifact, an export or a release."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -112,10 +114,17 @@ class TrainedModel:
         """The content hashes of the images that it and its ancestors trained on."""
         return read_trained_on(self.folder)
 
-    def predictor(self, device: str) -> Predictor:
-        """Through PyTorch. Callers give `min_score`, since a release's folder has thresholds that are not in a key."""
+    @contextmanager
+    def predictor(self, device: str) -> Iterator[Predictor]:
+        """Through PyTorch, on a GPU that nothing else holds.
+
+        Callers give `min_score`, since a release's folder has thresholds that are not in a key.
+        """
+        from detection_assets.inference.devices import choose_hardware, reserved
+
         device = "auto" if device == "cuda" else device  # not every worker has a GPU
-        return Predictor(self.folder, engine="torch", device=device, last_epoch=self.last_epoch)
+        with reserved(choose_hardware(device)):
+            yield Predictor(self.folder, engine="torch", device=device, last_epoch=self.last_epoch)
 
     def copy_to(self, folder: Path) -> None:
         """Write the model alone, without what an artifact or a bundle adds to it."""

@@ -41,9 +41,9 @@ class Predict(Stage[PredictionFacts]):
         detections = pd.DataFrame()
         latency_ms = 0.0
         if len(images):
-            predictor = self.model.predictor(work.placement.device)
-            detections = predictor.predict_listed(images, min_score=0).merge(images[["image_id", "split"]])
-            latency_ms = median_latency_ms(predictor, images, min_score=0)
+            with self.model.predictor(work.placement.device) as predictor:
+                detections = predictor.predict_listed(images, min_score=0).merge(images[["image_id", "split"]])
+                latency_ms = median_latency_ms(predictor, images, min_score=0)
         tables.write_table(work.folder / "predictions.parquet", detections, tables.PREDICTIONS)
         tables.write_table(work.folder / "images.parquet", images, tables.ASSIGNMENTS)
         return PredictionFacts(

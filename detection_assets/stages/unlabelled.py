@@ -60,8 +60,8 @@ class WriteSubmission(Stage[SubmissionFacts]):
             raise UserError(
                 f"A submission needs every image, and {broken.path.iloc[0]} cannot be read: {broken.fault.iloc[0]}."
             )
-        predictor = self.model.predictor(work.placement.device)
-        detections = predictor.predict_listed(images, min_score=self.score_thresholds)
+        with self.model.predictor(work.placement.device) as predictor:
+            detections = predictor.predict_listed(images, min_score=self.score_thresholds)
         dataset = Dataset(images, detections, self.form.class_ids, self.form.attribute_ids, self.form.dialect)
         dataset = with_competition(dataset, self.competition)
         sample = Path(self.sample.path) if self.sample else None

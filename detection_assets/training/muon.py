@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detection_assets.inference.devices import true_float32
+
 _NEWTON_SCHULZ_STEPS = 5
 
 
@@ -41,6 +43,7 @@ class Muon(torch.optim.Optimizer):
                 torch._foreach_sub_(filters, list(update.view(-1, *filters[0].shape)))
 
 
+@true_float32()
 def orthogonalise(matrices: Tensor, size: Tensor | float = 1.0) -> Tensor:
     """Push the singular values of (n, rows, columns) matrices towards `size`, by quintic Newton-Schulz steps.
 

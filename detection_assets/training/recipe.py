@@ -18,7 +18,8 @@ from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.matching import match
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.inference.detections import boxes_around, detect
-from detection_assets.inference.devices import Hardware, first_free, reserved_hardware
+from detection_assets.inference.devices import Hardware, choose_hardware, reserved
+from detection_assets.inference.machine_locks import first_free
 from detection_assets.inference.predictor import LAST_WEIGHTS_FILE, WEIGHTS_FILE
 from detection_assets.inference.torch_engine import as_input, place, save_tensors, torch_engine
 from detection_assets.models.base import ClassRows, Detector, Targets, carry_rows
@@ -190,7 +191,7 @@ def _hardware(settings: ModelSettings) -> Iterator[Hardware]:
         if ranks.count() > 1 and ranks.number() == 0:
             turn.enter_context(first_free(["gathering"], lambda: logger.info("Waiting for another training's start")))
         ranks.gathered(None)
-        hardware = held.enter_context(reserved_hardware(settings))
+        hardware = held.enter_context(reserved(choose_hardware(settings.device, settings.precision), settings.devices))
         ranks.gathered(None)
         turn.close()
         yield hardware

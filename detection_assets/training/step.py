@@ -1,7 +1,9 @@
 """One optimisation step, with the averaged weights. On a GPU it is recorded once and replayed."""
 
 import copy
+import logging
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -18,6 +20,8 @@ from detection_assets.training.augment import Canvas, augment
 from detection_assets.training.muon import Muon
 from detection_assets.training.schedule import ScheduleState
 from detection_assets.training.train_set import Batch
+
+logger = logging.getLogger(__name__)
 
 WEIGHT_DECAY = 0.05
 _MAX_GRADIENT_NORM = 10
@@ -178,17 +182,31 @@ class Stepper:
         """A small network's step is a thousand tiny kernels, which take longer to launch than to run."""
         if self._eager_steps < _EAGER_STEPS:
             self._eager_steps += 1
-            return self._step(batch)
+            return self._step(batch) if self._eager_steps < _EAGER_STEPS else self._rehearse(batch)
         if self._graph is None:
             graph = torch.cuda.CUDAGraph()
             inputs = Batch(*(tensor.clone() for tensor in batch))
-            with torch.cuda.graph(graph):
+            # PyTorch's own stream for recording stays on the first GPU that the process recorded on.
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.hardware.device)):
                 self._graph = graph, inputs, self._step(inputs)
         graph, inputs, result = self._graph
         for held, tensor in zip(inputs, batch, strict=True):
             held.copy_(tensor)
         graph.replay()
         return StepResult({name: loss.clone() for name, loss in result.losses.items()}, result.skipped.clone())
+
+    def _rehearse(self, batch: Batch) -> StepResult:
+        """A step that shows whether it can be recorded: not if the host waits for the GPU, as to copy to it."""
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = self._step(batch)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            logger.info("This network waits for the GPU within a step, so it trains without a CUDA graph, more slowly")
+            self.replays = False
+        return result
 
     def share_statistics(self) -> None:
         """Give every rank the batch statistics of rank 0, whose model is the one that is kept."""

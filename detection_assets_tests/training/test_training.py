@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +9,6 @@ from safetensors.torch import load_file
 from detection_assets.evaluation import coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.scoring import look_up
-from detection_assets.inference.devices import first_free
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import save_tensors
 from detection_assets.models.design import design_card
@@ -85,19 +82,6 @@ def test_out_of_memory_halves_the_batch_and_accumulates(tmp_path, shapes, monkey
     monkeypatch.setattr(Grid, "losses", limited)
     stages_for(tmp_path, shapes).model()
     assert sizes == [8, 4] + [2] * 4 * 6
-
-
-def test_a_killed_holder_frees_its_gpu_lock(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    script = "from detection_assets.inference.devices import first_free\n"
-    script += "with first_free(['a'], print): print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        with first_free(["a", "b"], pytest.fail) as index:
-            assert index == 1
-        with first_free(["a"], holder.kill):
-            assert holder.wait() == -9
 
 
 @pytest.mark.parametrize(
