@@ -50,7 +50,6 @@ class OnnxEngine:
         if usable_cores() < (os.cpu_count() or 1):  # it would take them all, whatever this process may run on
             options.intra_op_num_threads = usable_cores()
         options.add_session_config_entry(option, value)
-        options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 overflows on a CPU without VNNI
         try:
             session = onnxruntime.InferenceSession(self._content or self._path, options, ["CPUExecutionProvider"])
         except (Fail, InvalidArgument, InvalidProtobuf) as error:

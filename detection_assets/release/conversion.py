@@ -68,6 +68,7 @@ def quantise(source: Path, folder: Path, batches: list[np.ndarray], float_share:
             _Batches(batches),
             nodes_to_quantize=chosen,
             per_channel=True,
+            reduce_range=True,  # 7-bit weights, or sums overflow on a CPU without VNNI
             activation_type=quantization.QuantType.QUInt8,
             extra_options={"CalibMovingAverage": True},
         )

@@ -19,7 +19,7 @@ from detection_assets.store.stage import Facts, Stage, Workspace
 
 _CALIBRATION_VIEWS = 64
 _PARITY_IMAGES = 500
-_FLOAT_SHARES = (0, 0.1, 0.4, 0.75)  # of the convolutions; each is tried if the one before loses too much
+_FLOAT_SHARES = (0.1, 0.4, 0.75)  # of the convolutions; each is tried if the one before loses too much
 
 
 class ConversionFacts(Facts):
