@@ -48,6 +48,8 @@ def follow(tmp_path):
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "data", "build", "*.egg-info", "__pycache__"))
     demo = checkout / "detection_assets/formats/demo.py"
     demo.write_text(demo.read_text().replace("count: int = 320", "count: int = 30"))  # so that it trains in seconds
+    project = checkout / "detection.yaml"
+    project.write_text(re.sub(r" *mask_rcnn: .*\n", "", project.read_text()))  # whose export takes a minute
     for venv in (home / "venv", checkout / ".venv"):
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         write(next(venv.glob("lib/*/site-packages")) / "dependencies.pth", sysconfig.get_path("purelib"))

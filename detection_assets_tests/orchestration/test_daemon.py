@@ -51,7 +51,7 @@ def finished(count):
 
 
 def test_the_ui_shows_the_graph_and_launches_with_changed_epochs(tmp_path, shapes, browser):
-    data = write_project(tmp_path, path=str(shapes), models={"m": TINY | {"kind": "mask_rcnn", "channels": 16}})
+    data = write_project(tmp_path, path=str(shapes), models={"m": TINY | {"kind": "yolo_v1"}})
     with dagster_dev(tmp_path) as url:
         page = browser.new_page(viewport={"width": 1800, "height": 1100})
         page.set_default_timeout(60_000)
@@ -111,7 +111,7 @@ def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, webhook):
 
     (tmp_path / "unmounted").rename(tmp_path / "data")
     assert command("rollback", "d").returncode == 0
-    project(**models, crippled=TINY | {"kind": "mask_rcnn", "channels": 16})
+    project(**models, crippled=TINY | {"kind": "yolo_v1"})
     night = subprocess.run(materialise_command("*"), capture_output=True, text=True, check=True)
     assert night.stderr.count("Epoch 1:") == 1  # the crippled one's, and not `m`'s
     assert decisions()[2:] == [("m", "rolled_back"), ("crippled", "rejected")]
