@@ -38,7 +38,7 @@ class Hardware:
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Without TF32, which keeps 10 of float32's 23 bits. cuDNN uses it unasked, and NVIDIA's images turn it on."""
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     for backend in backends:
         backend.fp32_precision = "ieee"
