@@ -19,6 +19,7 @@ from detection_assets.formats import demo
 
 RELEASE = "cc72810"
 CHECKOUT = Path(__file__).parents[1]
+# Each size is over a quarter of the photos'. Below that, the release decoded JPEGs coarsely, as the changelog says.
 MODELS = {
     "grid": {"image_size": 128, "epochs": 12},
     "rcnn": {"kind": "mask_rcnn", "image_size": 96, "epochs": 2, "channels": 32},
@@ -31,7 +32,7 @@ MODELS = {
         "masks": False,
         "learning_rate": 1e-6,  # so that it keeps what it knows
     },
-    "tuned": {"image_size": 64, "epochs": 1, "channels": 16, "search": {"space": {"seed": [1, 2]}, "trials": 2}},
+    "tuned": {"image_size": 96, "epochs": 1, "channels": 16, "search": {"space": {"seed": [1, 2]}, "trials": 2}},
     "both": {"kind": "ensemble", "members": ["grid", "rcnn"]},
 }
 # That release did not record a search's space, and did not follow a checkpoint's processor.
