@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from detection_assets import bars
 from detection_assets.errors import UserError, require_extra
+from detection_assets.exiting import exit_quickly
 from detection_assets.logs import console_logger, forwarding
 
 app = typer.Typer(
@@ -261,6 +262,7 @@ def worker(
 
 def main() -> None:
     gc.set_threshold(1_000_000)  # label files make millions of objects, and none of them is garbage
+    exit_quickly()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name must not crash a terminal that lacks its letters
     try:

@@ -50,7 +50,7 @@ def test_a_worse_source_gets_less_weight():
 
 
 def test_a_mirrored_pass_gives_boxes_and_masks_the_right_way_round():
-    def brightest(images):
+    def brightest(images, min_scores):
         x = images[0, 0, :, 0].argmax()
         box = np.array([[x, 0, x + 1, 2]], float)
         zero = np.zeros(1, int)

@@ -135,6 +135,7 @@ def standing_in(machine):
         for name, replacement in replacements.items():
             patches.enter_context(mock.patch(f"detection_assets.{name}", replacement))
         patches.enter_context(mock.patch("os.fsync"))
+        patches.enter_context(mock.patch("torch.backends.mps.is_available", return_value=True))  # for `device: mps`
         yield
 
 

@@ -56,13 +56,11 @@ def test_it_rolls_back(expected, tmp_path):
     assert predicted() != [pytest.approx(row, abs=1e-3) for row in expected["predictions_for_p1"]]
 
 
-@pytest.mark.parametrize("marker", [True, False], ids=["whole", "as the backup has it"])
-def test_a_run_keeps_its_splits_history_and_champion(expected, tmp_path, marker):
+def test_a_run_on_its_backup_keeps_its_splits_history_and_champion(expected, tmp_path):
     store = tmp_path / "project/store"
     kept = files_of(store / "history") | files_of(store / "releases")
-    if not marker:
-        (store / "detection-store.json").unlink()
-        (store / "champions/parts").unlink()
+    (store / "detection-store.json").unlink()
+    (store / "champions/parts").unlink()
     # Without a cache it trains again, and no luck of that training may beat the champion here.
     project = tmp_path / "project/detection.yaml"
     write(
@@ -88,6 +86,8 @@ def test_its_champion_takes_new_ids_and_is_checked_from_then_on(expected, tmp_pa
     write(labels, json.dumps(document))
     run_data(dataset := DatasetPipeline.open("parts"))
     assert [decision.decision for decision in promote_best(dataset)] == ["updated"]
+    assert json.loads((tmp_path / "project/store/detection-store.json").read_text()) == {"format": 2}
+    assert {row["image_id"]: row["split"] for row in sql("FROM images")} == expected["splits"]
     assert Predictor("store/champions/parts").card.class_ids == {"nut": 11, "bolt": 12}
     assert predicted() == [pytest.approx(row, abs=1e-3) for row in expected["predictions_for_p1"]]
     weights = tmp_path / f"project/store/releases/parts/grid-{expected['releases'][0]['version']}/weights.safetensors"
