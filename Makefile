@@ -4,7 +4,10 @@ BIN := .venv/bin
 # Dagster reads dagster.yaml, which turns its telemetry off, from its home.
 export DAGSTER_HOME := $(CURDIR)/.dagster
 
-.PHONY: install demo test ui workers bench
+# A third worker uses the time in which others wait for servers.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+.PHONY: install demo test thorough ui workers bench
 
 install: .venv/installed .dagster/dagster.yaml
 
@@ -16,7 +19,10 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not thorough'
+
+thorough: install
+	$(PYTEST) -m thorough
 
 ui: install
 	$(BIN)/detection-assets ui

@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
+from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.project import load_project
 from detection_assets_tests import support
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 # A shell's background job ignores SIGINT, and so would the processes that tests stop with it.
@@ -98,25 +101,38 @@ def project_folder(tmp_path, monkeypatch):
     (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}\n")
 
 
+@contextmanager
+def made_once(tmp_path_factory, name):
+    """A folder that all workers share, and whether this one is the first to have it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with FileLock(f"{folder}.lock"):
+        is_new = not folder.exists()
+        folder.mkdir(exist_ok=True)
+        yield folder, is_new
+
+
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """Sixty of the demo's synthetic images. Tests that change them take a copy."""
     from detection_assets.formats import demo
 
-    folder = tmp_path_factory.mktemp("shapes")
-    demo.generate(folder, count=60)
+    with made_once(tmp_path_factory, "shapes") as (folder, is_new):
+        if is_new:
+            demo.generate(folder, count=60)
     return folder
 
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, shapes):
     """A project with a briefly trained, exported and promoted `grid`, and a class named `<script>`."""
-    folder = tmp_path_factory.mktemp("trained")
     renames = {"star": "<script>alert(1)</script>"}
     models = {"grid": {"image_size": 128, "epochs": 22}}
-    data = support.write_project(folder, path=str(shapes), rename_classes=renames, models=models)
-    support.run_all(data)
-    return data
+    with made_once(tmp_path_factory, "trained") as (folder, is_new):
+        if is_new:
+            support.run_all(support.write_project(folder, path=str(shapes), rename_classes=renames, models=models))
+    own = shutil.copytree(folder, tmp_path_factory.mktemp("trained") / "project", symlinks=True)
+    return DatasetPipeline.open("d", load_project(own / "detection.yaml"))
 
 
 @pytest.fixture

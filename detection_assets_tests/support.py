@@ -16,6 +16,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 from pycocotools import mask as oracle
 
@@ -33,6 +34,11 @@ from detection_assets.store.stage import Facts
 # Learns almost nothing, in almost no time.
 TINY = {"backbone": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 1}
 SCRIPTS = Path(sys.executable).parent
+
+
+def thorough(*values):
+    """A case that only `make thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def picture(path, size=(40, 20), seed=None, **options):

@@ -82,6 +82,7 @@ def test_turning_tta_on_trains_nothing(tmp_path, shapes, trainings):
     assert not Predictor(model.folder).predict(image).equals(Predictor(plain.folder).predict(image))
 
 
+@pytest.mark.thorough
 def test_an_ensemble_is_scored_ranked_exported_and_served(tmp_path, shapes):
     small = TINY | {"epochs": 6, "channels": 16}
     models = {

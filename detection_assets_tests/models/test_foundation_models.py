@@ -180,6 +180,7 @@ def test_masks_replace_the_boxes_only_where_they_are_better_on_val(tmp_path, sha
         assert stages.model().card.boxes_from_masks == refined
 
 
+@pytest.mark.thorough
 def test_grid_with_both_is_exported_for_any_shape_and_for_no_detection(tmp_path):
     settings = {"encoder": "test_vit", "segmenter": str(save_segmenter(tmp_path)), "segmenter_size": 256}
     torch.manual_seed(0)

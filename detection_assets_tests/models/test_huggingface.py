@@ -18,7 +18,7 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release.export import trace_graph
 from detection_assets_tests.models.builders import batch, hugging_face, total_loss
 from detection_assets_tests.models.families import save_checkpoint, save_segmenter
-from detection_assets_tests.support import run_all, run_data, write_project
+from detection_assets_tests.support import run_all, run_data, thorough, write_project
 
 DETR = "facebook/detr-resnet-50"
 
@@ -103,7 +103,7 @@ def test_the_loss_and_detections_under_mixed_precision(dfine, name):
 
 @pytest.mark.parametrize(
     ("family", "fine_tune", "masks"),
-    [("detr", "decoder", True), ("d_fine", "all", False), ("rf_detr_seg", "all", True)],
+    [("detr", "decoder", True), thorough("d_fine", "all", False), thorough("rf_detr_seg", "all", True)],
 )
 def test_it_goes_through_the_pipeline_and_is_served_without_its_checkpoints(tmp_path, shapes, family, fine_tune, masks):
     folders = [save_checkpoint(family, tmp_path), save_segmenter(tmp_path)]
@@ -123,12 +123,13 @@ def test_it_goes_through_the_pipeline_and_is_served_without_its_checkpoints(tmp_
         assert served.card.attributes
 
 
+@pytest.mark.thorough
 def test_a_graph_that_is_fixed_to_one_shape_is_not_served(tmp_path):
     card = hugging_face(save_checkpoint("deformable_detr", tmp_path), ["a"]).card
     assert trace_graph(card, tmp_path / "graph.onnx") == "its ONNX graph takes only the shape that it was traced on"
 
 
-@pytest.mark.parametrize("fine_tune", ["decoder", "all"])
+@pytest.mark.parametrize("fine_tune", ["decoder", thorough("all")])
 def test_detr_fine_tunes(tmp_path, shapes, fine_tune):
     data = project(tmp_path, shapes, DETR, epochs=2, fine_tune=fine_tune)
     run_data(data)

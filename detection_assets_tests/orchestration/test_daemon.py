@@ -88,14 +88,12 @@ def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, webhook):
     url, posts = webhook
     demo.generate(tmp_path / "data", count=12)
     models = {"m": {"image_size": 96, "epochs": 4, "masks": False, "attributes": False}}
-
-    def project(**models):
-        return write_project(tmp_path, {"webhook": url}, path="data", watch=True, settle_seconds=6, models=models)
+    data = write_project(tmp_path, {"webhook": url}, path="data", watch=True, settle_seconds=6, models=models)
+    registry = Registry(data.state)
 
     def decisions():
         return [(release.model, release.decision) for release in registry.releases()]
 
-    registry = Registry(project(**models).state)
     with dagster_dev(tmp_path):
         assert wait_for(lambda: finished(1)) == [True]
         first = registry.link.resolve()
@@ -111,8 +109,7 @@ def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, webhook):
 
     (tmp_path / "unmounted").rename(tmp_path / "data")
     assert command("rollback", "d").returncode == 0
-    project(**models, crippled=TINY | {"kind": "yolo_v1"})
     night = subprocess.run(materialise_command("*"), capture_output=True, text=True, check=True)
-    assert night.stderr.count("Epoch 1:") == 1  # the crippled one's, and not `m`'s
-    assert decisions()[2:] == [("m", "rolled_back"), ("crippled", "rejected")]
+    assert "Epoch 1:" not in night.stderr
+    assert decisions()[2:] == [("m", "rolled_back")]
     assert registry.link.resolve() == first

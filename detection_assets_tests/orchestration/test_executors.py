@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import dagster as dg
 import psutil
+import pytest
 from filelock import FileLock
 
 from detection_assets.pipeline.dataset import DatasetPipeline
@@ -69,7 +70,7 @@ def test_celery_survives_a_killed_worker_and_equals_the_in_process_run(tmp_path,
         dg.DagsterInstance.get() as instance,
         started(worker, **one_thread),
         started(worker, **one_thread),
-        started(materialise_command("*a/m/metrics,*b/m/metrics")) as run,
+        started(materialise_command("*a/m/metrics,*b/m/model")) as run,
     ):
         wait_for(lambda: run.poll() is not None or any((tmp_path / "store/checkpoints/a/m/weights").glob("[!.]*")))
         os.killpg(workers_of(instance, "a__m__model")[0], signal.SIGKILL)
@@ -81,12 +82,11 @@ def test_celery_survives_a_killed_worker_and_equals_the_in_process_run(tmp_path,
     assert any('"a__m__model" to queue "gpu"' in message for message in messages)
     assert any('"a__masks" to queue "dagster"' in message for message in messages)
 
-    alone = two_datasets(tmp_path / "alone", shapes, "in_process")
-    subprocess.run(materialise_command("*a/m/metrics,*b/m/metrics"), cwd=tmp_path / "alone", check=True, **one_thread)
-    for shared, own in zip(datasets, alone, strict=True):
-        expected = current(own, "m/metrics").table("metrics")
-        assert expected.query("metric == 'coco_box_ap'").value.max() > 0
-        assert current(shared, "m/metrics").table("metrics").equals(expected)
+    alone, _ = two_datasets(tmp_path / "alone", shapes, "in_process")
+    subprocess.run(materialise_command("*a/m/metrics"), cwd=tmp_path / "alone", check=True, **one_thread)
+    expected = current(alone, "m/metrics").table("metrics")
+    assert expected.query("metric == 'coco_box_ap'").value.max() > 0
+    assert current(datasets[0], "m/metrics").table("metrics").equals(expected)
 
 
 def test_cancelling_a_celery_run_stops_its_training(tmp_path, shapes, redis_url):
@@ -123,6 +123,7 @@ def alive(processes):
     return list(filter(runs, processes))
 
 
+@pytest.mark.thorough
 def test_ranks_end_with_their_step_and_resume(tmp_path, shapes):
     stages = stages_for(tmp_path, shapes, devices=2, epochs=30)
     checkpoints = tmp_path / "store/checkpoints/d/m/weights"

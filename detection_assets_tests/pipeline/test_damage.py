@@ -13,7 +13,7 @@ from detection_assets.state.registry import Registry
 from detection_assets.training.checkpoints import Checkpoints
 from detection_assets_tests.sequences import actions
 from detection_assets_tests.sequences.episodes import answers, run, run_job
-from detection_assets_tests.support import Killed, stages_for, write
+from detection_assets_tests.support import Killed, stages_for, thorough, write
 
 HARMS = {
     "cut": lambda path: write(path, path.read_bytes()[: path.stat().st_size // 2]),
@@ -21,7 +21,7 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", ["cut", thorough("missing")])
 @pytest.mark.parametrize(
     "pattern",
     ["cache/d/*", "cache/d/shards*/*/*/*", "artifacts/**/*.parquet", "artifacts/**/*.npy", "artifacts/**/*.json",

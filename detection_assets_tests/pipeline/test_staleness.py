@@ -129,6 +129,7 @@ def test_a_read_error_is_not_recorded_as_a_fault_of_the_labels(tmp_path):
     assert data.masks().facts.objects == 1
 
 
+@pytest.mark.thorough
 def test_the_onnx_graph_follows_grid_size(tmp_path, shapes):
     for grid_size in (2, 3):
         stages = stages_for(tmp_path, shapes, kind="yolo_v1", grid_size=grid_size)

@@ -7,11 +7,12 @@ import pytest
 from detection_assets.stages.evaluation import Score
 from detection_assets.store import stage
 from detection_assets_tests.sequences.episodes import PLANNED, covering_episodes, episode, play
+from detection_assets_tests.support import thorough
 
 EPISODES = [*map(episode, range(len(PLANNED))), *covering_episodes(seed=0)]
 
 
-@pytest.mark.parametrize("number", range(len(EPISODES)))
+@pytest.mark.parametrize("number", [*range(len(PLANNED)), *map(thorough, range(len(PLANNED), len(EPISODES)))])
 def test_a_used_store_answers_as_an_empty_cache_does(tmp_path, number):
     play(EPISODES[number], number, tmp_path)
 

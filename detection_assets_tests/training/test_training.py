@@ -153,11 +153,13 @@ def ap50(eval_set, shape="box"):
     return np.nanmean(coco.precisions(coco.evaluate(eval_set, shape))[0, ..., 0])
 
 
+@pytest.mark.thorough
 def test_yolo_v1_overfits_eight_images(real_data, tmp_path):
     eight, _ = read(real_data / "voc_mapping_csv/8examples.csv")
     assert ap50(overfitted(eight, YoloV1Settings(image_size=128, epochs=50, augment=[]), tmp_path)) >= 0.7
 
 
+@pytest.mark.thorough
 def test_mask_rcnn_overfits_the_boxes_and_masks_of_four_images(shapes, tmp_path):
     dataset, _ = read(shapes)
     settings = MaskRcnnSettings(image_size=128, epochs=80, channels=32, augment=[])
