@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 from PIL import Image
+from pycocotools import mask as coco_mask
 
 from benchmarks.common import SCRIPTS, materialise, measured, project
 from detection_assets.formats import demo
@@ -64,11 +65,24 @@ def answers():
     return {name: pd.DataFrame(json.loads(text)) for name, text in tables.items()}
 
 
+def moved_pixels(old, new):
+    """Of each mask that differs. `mask_rcnn` now runs through ONNX, which may round a borderline pixel otherwise."""
+    assert old.rle.isna().equals(new.rle.isna())
+    for before, row in zip(old.rle, new.itertuples(), strict=True):
+        if pd.notna(before) and before != row.rle:
+            size = [row.image_height, row.image_width]
+            first, second = (coco_mask.decode({"size": size, "counts": counts}) for counts in (before, row.rle))
+            yield int((first != second).sum())
+
+
 def expect(old, new, names):
     for name in names:
         assert len(old[name]), f"{name} is empty, so it shows nothing"
-        pd.testing.assert_frame_equal(new[name][old[name].columns], old[name], atol=1e-4, obj=name)
-        print(f"  {name}: the same {len(old[name])} rows")
+        columns = old[name].columns.drop("rle") if name.endswith("detections") else old[name].columns
+        pd.testing.assert_frame_equal(new[name][columns], old[name][columns], atol=1e-4, obj=name)
+        moved = max(moved_pixels(old[name], new[name]), default=0) if name.endswith("detections") else 0
+        assert moved <= 2, f"a mask of {name} differs in {moved} pixels"
+        print(f"  {name}: the same {len(old[name])} rows" + (f", with masks within {moved} pixels" if moved else ""))
 
 
 if __name__ == "__main__":
