@@ -138,6 +138,7 @@ if __name__ == "__main__":
         measured(*materialise("*d/grid/metrics"), "--config-json", json.dumps(override))
         for written in ("coco", "voc", "yolo", "rle_csv"):
             cli("convert", "d", f"as_{written}", "--to", written)
-        cli("score", "new", "found.json", "--report", "report.html", "--against", "found.json")
+        upgrade_step = ["--set", f"rename_classes={json.dumps(known_to_detr)}"]
+        cli("score", "new", "found.json", "--report", "report.html", "--against", "found.json", *upgrade_step)
         cli("add", "as_voc", "--name", "again")
         print("Its manual's commands ran")

@@ -101,7 +101,9 @@ class _Matcher:
         otherwise = not all(fits) and (not any(fits) or (not self.skip_unknown and set(written) <= set(other)))
         names = other if otherwise else expected
         found = [names.get(text) or (None if text.isdecimal() else by_name.get(text.casefold())) for text in written]
-        hint = "Class numbers need labels that number their classes alike, `--names` or `--first-class`."
+        hint = "If the model's classes were renamed, pass `--set 'rename_classes={old: new}'`."
+        if any(map(str.isdecimal, written)):
+            hint = "Class numbers need labels that number their classes alike, `--names` or `--first-class`."
         return self._known(found, written, "class", hint).take(codes)
 
     def _ids_or_places(self, by_id: dict[str, str], written: list[str], first: int) -> dict[str, str]:

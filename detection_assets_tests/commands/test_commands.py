@@ -177,6 +177,19 @@ def test_add_writes_down_what_it_took_masks_to_mean(tmp_path):
     assert (settings.path.name, settings.mask_values, settings.mask_background) == ("Nuts.zip", "binary", ["255"])
 
 
+def test_a_class_with_the_labels_id_and_another_name_is_scored_only_once_it_is_renamed(tmp_path):
+    labels = {
+        "images": [{"id": 1, "file_name": "a.jpg", "width": 40, "height": 20}],
+        "categories": [{"id": 1, "name": "cat"}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [2, 2, 10, 10]}],
+    }
+    found = [{"image_id": 1, "category_id": 1, "category_name": "pet", "score": 0.9, "bbox": [2, 2, 10, 10]}]
+    files = [write(tmp_path / "labels.json", json.dumps(labels)), write(tmp_path / "found.json", json.dumps(found))]
+    assert "--set 'rename_classes={old: new}'" in failure("score", *files)
+    scored = command("score", *files, "--json", "--set", "rename_classes={cat: pet}")
+    assert look_up(pd.DataFrame(json.loads(scored.stdout)), "coco_box_ap") == pytest.approx(1)
+
+
 def test_whatever_predict_writes_is_scored_as_the_pipeline_scores_it_and_is_read_as_labels(trained, tmp_path):
     assert command("convert", "d", tmp_path / "labels", "--to", "coco", project=trained).returncode == 0
     outputs = ["--json", "--csv", "found.csv", "--coco", "results.json", "--model", "grid", "--min-score", 0]
