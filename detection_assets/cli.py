@@ -26,6 +26,8 @@ app = typer.Typer(
 Queue = StrEnum("Queue", ["dagster", "gpu"])
 ScoreColumn = StrEnum("ScoreColumn", ["first", "last"])
 
+_WRITTEN_FORMATS = "coco, yolo, voc, rle_csv, cvat, label_studio or a plug-in's format."
+
 Dataset = Annotated[str, Argument(help="A dataset's name in the project file.")]
 Images = Annotated[Path | None, Option(help="The photos' folder, if they lie apart from the labels.")]
 LabelFormat = Annotated[str | None, Option("--format", help="Where there are several, such as coco or yolo.")]
@@ -64,14 +66,19 @@ def init(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path()) -> None:
 def add(
     path: Annotated[Path, Argument(help="A dataset's folder, label file or archive.")],
     name: Annotated[str | None, Option(help="By default, the folder's name.")] = None,
+    to: Annotated[str | None, Option(metavar="DATASET", help="Make it one more source of this dataset.")] = None,
     images: Images = None,
     label_format: LabelFormat = None,
     assignments: Assignments = None,
 ) -> None:
     """Inspect a dataset, print what was found, and add it to the project file."""
-    from detection_assets.commands import datasets
+    from detection_assets.commands import adding
 
-    datasets.add(path, name, _options(images, label_format, assignments))
+    options = _options(images, label_format, assignments)
+    if to:
+        adding.add_source(path, to, name, options)
+    else:
+        adding.add_dataset(path, name, options)
 
 
 @app.command()
@@ -110,7 +117,7 @@ def ui(port: int = 3000) -> None:
 def convert(
     source: Annotated[str, Argument(help="A dataset's folder, label file or archive, or its name in the project.")],
     output: Annotated[Path, Argument(help="A new folder.")],
-    to: Annotated[str, Option(help="coco, yolo, voc, rle_csv, cvat, label_studio or a plug-in's format.")],
+    to: Annotated[str, Option(help=_WRITTEN_FORMATS)],
     images: Images = None,
     label_format: LabelFormat = None,
     assignments: Assignments = None,
@@ -119,6 +126,60 @@ def convert(
     from detection_assets.commands import datasets
 
     datasets.convert(source, output, to, _options(images, label_format, assignments))
+
+
+@app.command()
+def prelabel(
+    dataset: Dataset,
+    images: Annotated[Path, Argument(help="A folder of photos to choose from.")],
+    output: Annotated[Path, Argument(help="A new folder.")],
+    to: Annotated[str, Option(help=_WRITTEN_FORMATS)],
+    top: Annotated[int | None, Option(min=1, help="How many photos. By default, all.")] = None,
+    model: Model = None,
+) -> None:
+    """Write the photos that are most worth labelling, with the champion's detections, for a labelling tool."""
+    from detection_assets.commands import labelling
+
+    with _bars():
+        labelling.prelabel(dataset, images, output.expanduser(), to, top, model)
+
+
+@app.command()
+def suspects(
+    dataset: Dataset,
+    top: Annotated[int, Option(min=1, help="How many, likeliest first.")] = 50,
+    dismiss: Annotated[list[str] | None, Option(metavar="ID", help="Its label is right: never list it again.")] = None,
+    output: Annotated[
+        Path | None, Option("--export", help="Write their photos and labels into this new folder.")
+    ] = None,
+    to: Annotated[str, Option(help=_WRITTEN_FORMATS)] = "coco",
+    as_json: Json = False,
+) -> None:
+    """List likely label mistakes, dismiss them, or export them to a labelling tool."""
+    from detection_assets.commands import labelling
+
+    with _bars():
+        if dismiss:
+            labelling.dismiss(dataset, dismiss)
+        if output:
+            labelling.export_suspects(dataset, output.expanduser(), to, top)
+        elif not dismiss:
+            labelling.list_suspects(dataset, top, as_json)
+
+
+@app.command()
+def diff(
+    dataset: Dataset,
+    versions: Annotated[
+        list[str] | None, Argument(metavar="[OLD [NEW]]", help="Versions, models' names, `champion`, or `now`.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show how two versions differ in data and accuracy. By default, the latest and the champion before it."""
+    from detection_assets.commands import diff
+
+    with _bars():
+        diff.diff(dataset, versions or [], as_json)
 
 
 @app.command()

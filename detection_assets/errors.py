@@ -13,6 +13,10 @@ class TransientError(UserError):
     """A fault of the moment, such as a failed read. It fails the run, and is never recorded as a result."""
 
 
+class NoWeights(TransientError):
+    """A published network could not be downloaded, and the work can be done less well without it."""
+
+
 class DamagedError(UserError):
     """Something in the store is not as it was written."""
 

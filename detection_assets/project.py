@@ -1,5 +1,6 @@
 """The project file: where the output goes, the datasets, and their models."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -9,16 +10,23 @@ from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, CommentedMap, YAMLError
 
 from detection_assets.datasets.archives import is_archive
 from detection_assets.errors import UserError
-from detection_assets.formats.registry import DEMO, format_names
+from detection_assets.formats.registry import format_names
 from detection_assets.geometry.boxes import COCO_IOUS
 from detection_assets.models.ensemble import EnsembleSettings
 from detection_assets.models.kinds import DEFAULT_KIND, AnyModelSettings
-from detection_assets.settings.base import Location, Settings, parse
-from detection_assets.settings.datasets import ReadingSettings, SplitSettings, dataset_place
+from detection_assets.settings.base import Location, Name, Settings, parse
+from detection_assets.settings.datasets import (
+    DEMO,
+    ListingSettings,
+    ReadingSettings,
+    SourceSettings,
+    SplitSettings,
+    dataset_place,
+)
 from detection_assets.settings.gate import Gate
 from detection_assets.settings.models import ModelSettings
 from detection_assets.store.atomic import publishing
@@ -34,13 +42,8 @@ RESERVED_NAMES = (
     "leaderboard",
     "champion",
     "suggestions",
+    "suspects",
 )
-
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", name):
-        raise ValueError("a name is ASCII letters and digits, joined by single `_` or `-`")
-    return name
 
 
 def _check_distinct(named: dict[str, Any]) -> dict[str, Any]:
@@ -51,10 +54,9 @@ def _check_distinct(named: dict[str, Any]) -> dict[str, Any]:
     return named
 
 
-Name = Annotated[str, AfterValidator(_check_name)]
-
-
 class DatasetSettings(SplitSettings, ReadingSettings):
+    sources: list[SourceSettings] | None = Field(None, min_length=1)
+    masks_from_boxes: bool = False
     splits: Location | None = None
     renamed_from: Name | None = None
     max_dropped: float = Field(0.05, ge=0, le=1)
@@ -72,8 +74,16 @@ class DatasetSettings(SplitSettings, ReadingSettings):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if [bool(self.path), bool(self.source), self.format == DEMO].count(True) != 1:
-            raise ValueError("give exactly one of `path`, `source` and `format: demo`")
+        if self.origins + bool(self.sources) != 1:
+            raise ValueError("give exactly one of `path`, `sources`, `source` and `format: demo`")
+        if self.sources and (own := [name for name in ListingSettings.model_fields if getattr(self, name)]):
+            raise ValueError(f"`{own[0]}` belongs to one of the `sources`, and not beside them")
+        names = [source.name for source in self.sources or () if source.name]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two sources are named `{twice[0]}`")
+        _check_distinct(dict.fromkeys(names))
+        for source in self.sources or ():
+            self._known_format(source.format)
         if unknown := set(self.gate.models or ()) - set(self.models):
             raise ValueError(f"`gate.models` names {min(unknown)}; the models are {', '.join(self.models)}")
         for name, model in self.models.items():
@@ -81,6 +91,34 @@ class DatasetSettings(SplitSettings, ReadingSettings):
             if len(set(members) & set(self.networks)) < len(members):
                 raise ValueError(f"the `members` of `{name}` must be different ones of {', '.join(self.networks)}")
         return self
+
+    @property
+    def named_sources(self) -> dict[str, SourceSettings]:
+        """Each with the settings that it takes from the dataset. A dataset without `sources` is its own one."""
+        shared = {name: getattr(self, name) for name in SHARED_WITH_SOURCES}
+        sources = [self._filled_in(source, shared) for source in self.sources or ()]
+        named: dict[str, SourceSettings] = {}
+        taken = {source.name.lower() for source in sources if source.name}
+        for source in sources or [SourceSettings.model_construct(**shared)]:
+            stem = dataset_name(source.path) if source.path else (source.source or DEMO).replace("+", "_")
+            numbered = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            name = source.name or next(name for name in numbered if name not in taken)
+            taken.add(name)
+            named[name] = source
+        return named
+
+    @property
+    def renames(self) -> dict[str, str]:
+        return {old: new for source in self.named_sources.values() for old, new in source.rename_classes.items()}
+
+    def _filled_in(self, source: SourceSettings, shared: dict[str, Any]) -> SourceSettings:
+        """The dataset's `rename_classes` follows the source's. Its `classes` declares nothing, and applies later."""
+        inherited = {name: shared[name] for name in shared.keys() - source.model_fields_set - {"classes"}}
+        renames = {old: self.rename_classes.get(new, new) for old, new in source.rename_classes.items()}
+        classes = source.classes and [self.rename_classes.get(name, name) for name in source.classes]
+        return source.model_copy(
+            update=inherited | {"rename_classes": self.rename_classes | renames, "classes": classes}
+        )
 
     @property
     def networks(self) -> dict[str, ModelSettings]:
@@ -105,6 +143,9 @@ class DatasetSettings(SplitSettings, ReadingSettings):
 
     def gate_of(self, model: str) -> Gate:
         return self.gate if model in (self.gate.models or self.models) else Gate()
+
+
+SHARED_WITH_SOURCES = [name for name in SourceSettings.model_fields if name in DatasetSettings.model_fields]
 
 
 class Executor(Settings):
@@ -138,7 +179,7 @@ class Project(Settings):
             for model in dataset.models:
                 if model.lower() in RESERVED_NAMES:
                     raise ValueError(f"the model `{model}` of `{name}` takes the name of a dataset's asset")
-            if dataset.path and dataset.path.is_relative_to(self.output):
+            if any(each.path and each.path.is_relative_to(self.output) for each in dataset.named_sources.values()):
                 raise ValueError(f"the `path` of `{name}` lies inside `output`, which is never read as input")
         return self
 
@@ -167,9 +208,24 @@ def append_dataset(path: Path, name: str, entry: dict[str, Any]) -> None:
     document = _read_yaml(path)
     document["datasets"] = document.get("datasets") or {}
     document["datasets"][name] = entry
-    parse(Project, document, str(path), path.parent)
-    with publishing(path.resolve()) as draft:
-        _yaml().dump(document, draft)
+    _write_yaml(path, document)
+
+
+def with_source(path: Path, dataset: str, entry: dict[str, Any]) -> Any:
+    """The project file's document, with one more source. A dataset that had none becomes its own first."""
+    document = _read_yaml(path)
+    own = document["datasets"][dataset]
+    if own.get("sources"):
+        own["sources"].append(entry)
+    else:
+        first = CommentedMap((key, own.pop(key)) for key in list(own) if key in SHARED_WITH_SOURCES)
+        first.ca.items.update({key: own.ca.items.pop(key) for key in first if key in own.ca.items})
+        own.insert(0, "sources", [first, entry])
+    return document
+
+
+def append_source(path: Path, dataset: str, entry: dict[str, Any]) -> None:
+    _write_yaml(path, with_source(path, dataset, entry))
 
 
 def create_project(folder: Path) -> list[Path]:
@@ -189,6 +245,12 @@ def _yaml() -> YAML:
     yaml.preserve_quotes = True
     yaml.width = 4096
     return yaml
+
+
+def _write_yaml(path: Path, document: Any) -> None:
+    parse(Project, document, str(path), path.parent)
+    with publishing(path.resolve()) as draft:
+        _yaml().dump(document, draft)
 
 
 def _read_yaml(path: Path) -> Any:

@@ -181,6 +181,8 @@ class _Display:
                 return f"served by {facts['served_by']}" + (
                     f", since {facts['obstacle']}" if "obstacle" in facts else ""
                 )
+            case "suspects" if facts["dagster/row_count"]:
+                return f"{facts['dagster/row_count']:,} likely label mistakes: {facts['report']}"
             case "submission" | "suggestions":
                 return (
                     facts.get("note") or f"{facts['dagster/row_count']:,} rows in {facts.get('path', facts['folder'])}"

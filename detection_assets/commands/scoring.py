@@ -41,7 +41,9 @@ def _score(dataset: Dataset, labels: Path, predictions: Path, reading: Reading, 
     scoring = Scoring(reading.eval_set(dataset, predictions))
     metrics = measure(scoring, ious, only)
     comparison = (
-        compare(scoring.matches("box"), match(reading.eval_set(dataset, against)), RESAMPLES) if against else None
+        compare(scoring.matches("box"), match(reading.eval_set(dataset, against)), RESAMPLES).overall
+        if against
+        else None
     )
     if as_json:
         rows = records(
@@ -76,6 +78,7 @@ def _score(dataset: Dataset, labels: Path, predictions: Path, reading: Reading, 
             provenance=made,
             rival=str(against or ""),
             comparison=comparison,
+            lists_suspects=True,
         )
         write_text(report, model_report(inputs))
         notes.append(f"Report: {report}")

@@ -28,13 +28,17 @@ _FLUSH_ROWS = 50_000
 _FLUSH_BYTES = 32 << 20
 
 
-class AnnotationFacts(Facts):
-    root: str  # the dataset's folder
+class LabelCounts(Facts):
     images: int
     objects: int  # as written, usable or not
     problems: int
+
+
+class AnnotationFacts(LabelCounts):
+    root: str  # the dataset's folder
     class_ids: LabelIds
     attribute_ids: LabelIds
+    offered_classes: list[str] = []
     dialect: Dialect
     unlabelled: dict[str, int]  # the folders that hold no labelled photo, with their numbers of photos
     box_format: BoxFormat | None  # by which the reader took four bare numbers for a box
@@ -75,6 +79,7 @@ class Annotations:
         self.photos = PhotoIndex(listing)
         self.class_ids: LabelIds = {}  # the declared classes
         self.attribute_ids: LabelIds = {}
+        self.offered_classes: list[str] = []  # that the labelling tool offered, in no order that means anything
         self.dialect = Dialect()
         self.box_format: BoxFormat | None = None
         self.lists_only_positives = False
@@ -239,6 +244,7 @@ class Annotations:
             problems=len(self._problems),
             class_ids=self.class_ids,
             attribute_ids=self.attribute_ids,
+            offered_classes=self.offered_classes,
             dialect=self.dialect,
             unlabelled=unlabelled,
             box_format=self.box_format,

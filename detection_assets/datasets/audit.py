@@ -82,7 +82,7 @@ def audit(
         Finding(
             "plausible", not decoded.doubts, " ".join(decoded.doubts).removesuffix(".") or "the labels are plausible"
         ),
-        _labels_dropped(problems, decoded.losses, max_dropped),
+        _labels_dropped(problems, decoded, max_dropped),
         _splits_filled(objects, len(leaks)),
         shrinkage,
         _listed("no_leaks", leaks, f"{len(leaks)} leaks across splits are repaired"),
@@ -119,14 +119,21 @@ def _listed(name: str, offenders: pd.DataFrame, summary: str, passed: bool | Non
     return Finding(name, offenders.empty if passed is None else passed, summary, rows)
 
 
-def _labels_dropped(problems: pd.DataFrame, losses: Losses, max_dropped: float) -> Finding:
+def _labels_dropped(problems: pd.DataFrame, decoded: DecodedFacts, max_dropped: float) -> Finding:
+    """Each source is held to the limit, so that a large one cannot hide the ruin of a small one."""
+
+    def is_within(losses: Losses) -> bool:
+        return (
+            losses.images_lost <= max_dropped * losses.images_written
+            and losses.objects_lost <= max_dropped * losses.objects_written
+        )
+
     dropped = problems[(problems.action == "dropped") & ~problems.kind.isin([*NEVER_LABELLED, "no_split"])]
-    passed = (
-        losses.images_lost <= max_dropped * losses.images_written
-        and losses.objects_lost <= max_dropped * losses.objects_written
-    )
+    failing = ((f"in {name}, ", own.losses) for name, own in decoded.sources.items() if not is_within(own.losses))
+    where, losses = next(failing, ("", decoded.losses))
+    passed = is_within(losses)
     summary = (
-        f"{losses.images_lost} of {losses.images_written} images and "
+        f"{where}{losses.images_lost} of {losses.images_written} images and "
         f"{losses.objects_lost} of {losses.objects_written} objects were dropped (`max_dropped` is {max_dropped:g})"
     )
     if not passed and len(dropped):

@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from detection_assets.errors import UserError
 
@@ -35,6 +35,28 @@ def check_renames(renames: Mapping[str, str], names: Mapping[str, str]) -> list[
     if blank := [old for old, new in renames.items() if not new.strip()]:
         raise UserError(f"`rename_classes` gives `{blank[0]}` an empty name.")
     return [old for old in renames if old not in names and old not in map(_tidy, names)]
+
+
+def check_kept(kept: Iterable[str], written: Sequence[str]) -> None:
+    """A mistyped name under `classes` would drop the class that was meant."""
+    known = set(map(str.casefold, written))
+    for name in kept:
+        if name.casefold() not in known:
+            close = difflib.get_close_matches(name, written, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The classes are {', '.join(written[:30]) or 'none'}."
+            raise UserError(f"`classes` names {name!r}, which no label has after `rename_classes`. {hint}")
+
+
+def kept_among(kept: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The `names` that are listed in `kept`, in another case only where the listed spelling is not among them."""
+    names = list(names)
+    listed = set(kept)
+    respelt = {name.casefold() for name in listed.difference(names) if len(name) > 1}
+    return [name for name in names if name in listed or name.casefold() in respelt]
+
+
+def absent_from(wanted: Iterable[str], names: Collection[str]) -> list[str]:
+    return [name for name in wanted if not kept_among([name], names)]
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

@@ -1,11 +1,14 @@
 """A clean dataset in memory."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
+import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
+
+from detection_assets.datasets.class_names import kept_among
 
 LabelIds = dict[str, int | str | None]  # every name in order, with the id that the labels give it, if any
 
@@ -54,6 +57,23 @@ class Dataset:
         instances = self.instances[self.instances.image_id.isin(images.image_id)]
         return replace(self, images=images.reset_index(drop=True), instances=instances.reset_index(drop=True))
 
+    def of_classes(self, names: Collection[str]) -> Self:
+        kept = kept_among(names, self.classes)
+        instances = self.instances[self.instances.class_name.isin(kept)].reset_index(drop=True)
+        return replace(self, instances=instances, class_ids={name: self.class_ids[name] for name in kept})
+
+    def by_source(self) -> dict[str, Self]:
+        """Empty unless the images come from several."""
+        if "source" not in self.images or self.images.source.nunique() < 2:
+            return {}
+        return {name: self.of_images(images) for name, images in self.images.groupby("source", sort=False)}
+
+    def unknown(self, classes: Sequence[str]) -> np.ndarray:
+        """Booleans by (image, class): whether nobody has looked for that class in that image."""
+        if "unknown_classes" not in self.images:
+            return np.zeros((len(self.images), len(classes)), bool)
+        return multi_hot(self.images.unknown_classes, classes)
+
     def split(self, *names: str) -> Self:
         return self.of_images(self.images[self.images.split.isin(names)])
 
@@ -66,3 +86,13 @@ class Dataset:
     def objects_with_images(self) -> pd.DataFrame:
         """The instances, each with its image's columns."""
         return self.instances.merge(self.images, on="image_id", how="left")
+
+
+def multi_hot(lists: pd.Series, names: Sequence[str]) -> np.ndarray:
+    """Booleans by (row, name): whether the row's list holds the name. Other names are left out."""
+    listed = lists.reset_index(drop=True).explode().dropna()
+    columns = pd.Index(names).get_indexer(listed)
+    known = columns >= 0
+    hot = np.zeros((len(lists), len(names)), bool)
+    hot[listed.index[known], columns[known]] = True
+    return hot

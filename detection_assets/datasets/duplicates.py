@@ -31,6 +31,10 @@ class Match(NamedTuple):
     second: int
     orientation: int = 0  # in which the second fits the first
 
+    @property
+    def exif_orientation(self) -> int:
+        return (1, 8, 3, 6, 2, 5, 4, 7)[self.orientation]
+
 
 class _Candidate(NamedTuple):
     squared_error: float

@@ -39,6 +39,12 @@ class Losses(BaseModel):
     objects_lost: int
 
 
+class SourceFacts(BaseModel):
+    classes: list[str]  # that it is labelled for
+    corrections: int  # the earlier sources' images whose labels it replaces
+    losses: Losses
+
+
 class DecodedFacts(Facts):
     images: int
     objects: int
@@ -49,28 +55,31 @@ class DecodedFacts(Facts):
     class_ids: LabelIds
     attribute_ids: LabelIds
     dialect: Dialect
+    written_classes: list[str]  # with those that `classes` leaves out
+    sources: dict[str, SourceFacts] = {}  # of a dataset that lists them
 
 
 def decode_labels(
-    source: Path,
+    written: Path,
     annotations: AnnotationFacts,
     headers: Mapping[str, ImageHeader],
     settings: DecodingSettings,
     target: Path,
     *,
     content_hashes: Mapping[str, str] | None = None,
+    source: str | None = None,
     as_written: bool = False,
 ) -> DecodedFacts:
-    """Turn the annotations in `source` into `images`, `lost_images`, `instances` and `problems` tables in `target`.
+    """Turn the annotations in `written` into `images`, `lost_images`, `instances` and `problems` tables in `target`.
 
     `headers` and `content_hashes` are by path.
     `as_written` keeps overhanging boxes, and repeated and `ignore`d objects, as the official evaluators do.
     """
-    problems = [Problem(**row) for row in pq.ParquetFile(source / "problems.parquet").read().to_pylist()]
-    images = tables.read_table(source / "images.parquet")
+    problems = [Problem(**row) for row in pq.ParquetFile(written / "problems.parquet").read().to_pylist()]
+    images = tables.read_table(written / "images.parquet")
     images = check_images(images, headers, settings, problems, as_written=as_written)
     images["content_hash"] = pd.array(list(map((content_hashes or {}).get, images.path.tolist())), dtype=str)
-    label_counts = np.bincount(tables.read_table(source / "labels.parquet", ["image"]).image, minlength=len(images))
+    label_counts = np.bincount(tables.read_table(written / "labels.parquet", ["image"]).image, minlength=len(images))
     crowded = images.usable & (label_counts > MAX_OBJECTS_AN_IMAGE)
     report(problems, images[crowded], "too_many_objects", "dropped", f"it has over {MAX_OBJECTS_AN_IMAGE:,} objects")
     images["usable"] &= ~crowded
@@ -78,7 +87,7 @@ def decode_labels(
     rle_order = None
     reading = None
     decoded = []
-    for labels in _usable_labels(source / "labels.parquet", images):
+    for labels in _usable_labels(written / "labels.parquet", images):
         if rle_order is None and (labels.mask_kind == "runs").any():
             rle_order = settings.rle_order or _run_order(labels, problems)
         if reading is None and annotations.box_format:
@@ -103,7 +112,11 @@ def decode_labels(
     report(problems, images[emptied], "no_usable_labels", "dropped", message)
     kept = images.usable & ~emptied
     tables.write_table(target / "lost_images.parquet", images.loc[~kept, ["image_id", "path"]])
-    images = images[kept]
+    images = images[kept].assign(source=source, corrected_by=None, unknown_classes=None)
+    written_classes = list(class_ids)
+    if settings.classes:
+        class_ids = _kept_classes(class_ids, settings.classes)
+        instances = instances[instances.class_name.isin(class_ids)]
     instances["image_id"] = images.image_id.loc[instances.image].array
     tables.write_table(target / "images.parquet", images, tables.IMAGES)
     tables.write_table(target / "instances.parquet", instances, tables.INSTANCES)
@@ -127,6 +140,7 @@ def decode_labels(
         class_ids=class_ids,
         attribute_ids=annotations.attribute_ids | undeclared,
         dialect=annotations.dialect.model_copy(update={"rle_order": rle_order}),
+        written_classes=written_classes,
     )
 
 
@@ -277,7 +291,14 @@ def _settle_classes(
     class_ids: LabelIds = {}
     for name in [*declared, *sorted(set(names) - set(declared), key=class_names.natural_order)]:
         class_ids.setdefault(names[name], declared.get(names[name], declared.get(name)))
-    return class_ids
+    offered = [renames.get(name, name) for name in annotations.offered_classes]
+    return class_ids | dict.fromkeys(class_names.absent_from(offered, class_ids))
+
+
+def _kept_classes(class_ids: LabelIds, kept: list[str]) -> LabelIds:
+    """A kept class that no label has is declared all the same: the images have none of it."""
+    present = class_names.kept_among(kept, class_ids)
+    return {name: class_ids[name] for name in present} | dict.fromkeys(class_names.absent_from(kept, present))
 
 
 def _without_repeats(instances: pd.DataFrame, problems: Problems) -> pd.DataFrame:

@@ -21,6 +21,8 @@ class Profile:
     splits: pd.DataFrame  # images and objects, by split
     classes: pd.DataFrame  # objects by name, with a column a split
     attributes: pd.DataFrame
+    sources: pd.DataFrame  # images by source, with a column a split
+    classes_by_source: pd.DataFrame  # objects by class, with a column a source
     objects_an_image: pd.DataFrame  # histograms by lower edge, with a column a split
     sides: pd.DataFrame
     aspects: pd.DataFrame
@@ -93,6 +95,8 @@ def profile(dataset: Dataset) -> Profile:
         splits=totals.reindex(splits).fillna(0).astype(int),
         classes=classes,
         attributes=balance(attributes.attributes, attributes.split),
+        sources=balance(images.source, images.split),
+        classes_by_source=pd.crosstab(objects.class_name, objects.source).reindex(classes.index),
         objects_an_image=histograms(images, "objects", np.arange(0, most + 2 + most // 40, 1 + most // 40)),
         sides=histograms(objects, "side", np.geomspace(1 / 256, 1, 33)),
         aspects=histograms(objects, "aspect", np.geomspace(1 / 8, 8, 32)),

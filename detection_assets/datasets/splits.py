@@ -19,7 +19,7 @@ from detection_assets.store.tables import ALIASES, SPLITS, Problem, from_rows
 
 SHARES = {"train": 0.70, "val": 0.15, "test": 0.15}
 _VAL_FROM_TRAIN = {"train": 0.85, "val": 0.15}
-_ROBOFLOW_COPY = re.compile(r"(.+?)\.rf\.[0-9A-Za-z]{16,}")  # the source's name, and a hash for each augmented copy
+_ROBOFLOW_COPY = re.compile(r"(.+?)\.rf\.[0-9A-Za-z]{16,}")  # the original's name, and a hash for each augmented copy
 
 Node = TypeVar("Node", bound=Hashable)
 RowPairs = list[tuple[int, int]]
@@ -66,26 +66,26 @@ def assign_splits(
     ids = images.image_id.tolist()
     hashes = images.content_hash.tolist()
     given = [split if isinstance(split, str) and not settings.resplit else None for split in images.split.tolist()]
-    sources = list(map(_source_of, paths)) if settings.duplicates != "identical" else [None] * len(paths)
-    own_keys = _group_keys(paths, settings.group_by)
-    keys = [source if key is None else key for key, source in zip(own_keys, sources, strict=True)]
+    sources = images.source.fillna("").tolist() if "source" in images else [""] * len(ids)
+    rows_by_source = images.groupby(np.array(sources), sort=False).indices
+    originals = list(map(_original_of, paths)) if settings.duplicates != "identical" else [None] * len(paths)
+    own_keys = _group_keys(paths, rows_by_source.values(), settings.group_by)
+    keys = [original if key is None else key for key, original in zip(own_keys, originals, strict=True)]
     # A photo that two of the data's splits held would otherwise count twice.
     repeats = {row for _, row in _linked_by(hashes, list(range(len(ids))))} if settings.resplit else set()
     earlier = _look_up(remembered, ids, hashes, likenesses, keys)
     pinned = _look_up(pins, ids, hashes, likenesses, [None] * len(ids))
     if pins and not any(pinned):
         raise UserError(f"No row of the `splits:` file matches an image. Its first names {pins[0].image_id!r}.")
-    gives_splits = any(given)
-    if "val" in given:
-        shares = {}
-    elif gives_splits:  # val is cut from train, and test is never touched
-        shares = _VAL_FROM_TRAIN
-    else:
-        shares = SHARES
+    shares_by_source = {
+        source: _shares({given[row] for row in own}, is_alone=len(rows_by_source) == 1)
+        for source, own in rows_by_source.items()
+    }
 
     problems = []
     splits: dict[int, str | None] = {}  # by row; None is still to be dealt
     for row, given_split in enumerate(given):
+        shares = shares_by_source[sources[row]]
         if hashes[row] in likenesses.undecodable:
             problems.append(Problem(paths[row], None, "unreadable_image", "dropped", "its pixels cannot be decoded"))
         elif row in repeats:
@@ -94,7 +94,7 @@ def assign_splits(
             splits[row] = pinned[row]
         elif given_split and (given_split != "train" or not shares):
             splits[row] = given_split
-        elif given_split or not gives_splits:
+        elif given_split or shares == SHARES:
             splits[row] = earlier[row] if earlier[row] in shares else None
         else:
             message = "the data gives splits, but none for this image, so it is set aside"
@@ -102,7 +102,7 @@ def assign_splits(
 
     rows = list(splits)
     same, near = _similar_rows(rows, hashes, likenesses)
-    leaders = connected_components(same + _linked_by(keys, rows) + _linked_by(sources, rows))
+    leaders = connected_components(same + _linked_by(keys, rows) + _linked_by(originals, rows))
     groups = defaultdict(list)
     for row in rows:
         groups[leaders.get(row, row)].append(row)
@@ -116,13 +116,16 @@ def assign_splits(
             continue
         keeper = next(row for row in group if splits[row] == home)
         for row in group:
-            split = splits[row] or (home if home in shares else "train")
+            split = splits[row] or (home if home in shares_by_source[sources[row]] else "train")
             splits[row] = home if split == home else None
             if split != home:
                 message = f"it is in {split}, but is the same picture or group as {ids[keeper]} in {home}"
                 problems.append(Problem(paths[row], None, "split_leak", "repaired", f"{message}, so it is set aside"))
     undecided.sort(key=lambda group: hashlib.sha256(f"{settings.split_seed} {hashes[group[0]]}".encode()).digest())
-    _stratify(undecided, splits, _classes_by_row(dataset), shares)
+    classes = _classes_by_row(dataset)
+    for source, shares in shares_by_source.items():  # one at a time, so that val and test hold some of each
+        own_splits = {row: split for row, split in splits.items() if split and sources[row] == source}
+        splits |= _stratify([group for group in undecided if sources[group[0]] == source], own_splits, classes, shares)
 
     for kind, pairs, verb in (("duplicate", same, "is the same picture as"), ("near_duplicate", near, "is much like")):
         for first, second in pairs:
@@ -141,6 +144,13 @@ def assign_splits(
     )
     group_keys = {content_hash: key for content_hash, key in zip(hashes, keys, strict=True) if key is not None}
     return Dealt(images, _aliases(images, keys, likenesses), problems, to_remember, group_keys)
+
+
+def _shares(given: set[str | None], *, is_alone: bool) -> dict[str, float]:
+    """How a source's images are dealt, by the splits that it gives."""
+    if "val" in given or (given == {"train"} and not is_alone):
+        return {}
+    return _VAL_FROM_TRAIN if any(given) else SHARES  # test is never touched
 
 
 def connected_components(links: Sequence[tuple[Node, Node]]) -> dict[Node, Node]:
@@ -202,18 +212,24 @@ def _linked_by(values: Sequence[str | None], rows: list[int]) -> RowPairs:
     return [(first, row) for first, row in links if first != row]
 
 
-def _source_of(path: str) -> str | None:
+def _original_of(path: str) -> str | None:
     copy = _ROBOFLOW_COPY.match(stem(path))
     return f"{copy[1]}.rf" if copy else None
 
 
-def _group_keys(paths: list[str], pattern: re.Pattern[str] | None) -> list[str | None]:
-    """The first group, or else the match, that `pattern` finds in each image's stem, or else in its path."""
+def _group_keys(paths: list[str], sources: Iterable[np.ndarray], pattern: re.Pattern[str] | None) -> list[str | None]:
+    """The first group, or else the match, that `pattern` finds in each image's stem, or else in its path.
+
+    `sources` gives each source's rows, whose paths start below the folder that they share.
+    """
     if not pattern or not paths:
         return [None] * len(paths)
-    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    starts = np.zeros(len(paths), int)
+    for rows in sources:
+        starts[rows] = len(os.path.commonpath([os.path.dirname(paths[row]) for row in rows])) + 1
     matches = [
-        pattern.search(stem(path)) or pattern.search(path[len(root) + 1 :].replace(os.sep, "/")) for path in paths
+        pattern.search(stem(path)) or pattern.search(path[start:].replace(os.sep, "/"))
+        for path, start in zip(paths, starts.tolist(), strict=True)
     ]
     if not any(matches):
         raise UserError(f"`group_by` ({pattern.pattern}) matches no image's name, such as {stem(paths[0])}.")
@@ -249,11 +265,15 @@ def _classes_by_row(dataset: Dataset) -> list[list[str]]:
 
 
 def _stratify(
-    groups: list[list[int]], splits: dict[int, str | None], classes: list[list[str]], shares: dict[str, float]
-) -> None:
-    """Place each group, rarest class first, in the split that is furthest short of its share of that class."""
+    groups: list[list[int]], splits: Mapping[int, str], classes: list[list[str]], shares: dict[str, float]
+) -> dict[int, str]:
+    """Place each group, rarest class first, in the split that is furthest short of its share of that class.
+
+    `splits` has the rows that are placed already.
+    """
     if not groups:
-        return
+        return {}
+    placed = {}
     pool = [row for row, split in splits.items() if split in shares] + [row for group in groups for row in group]
     frequency = Counter(name for row in pool for name in classes[row])
     split_names = list(shares)
@@ -262,7 +282,7 @@ def _stratify(
     sizes = np.zeros(len(split_names))
 
     def place(row: int, split: str) -> None:
-        splits[row] = split
+        placed[row] = split
         sizes[split_names.index(split)] += 1
         for name in classes[row]:
             class_counts[name][split_names.index(split)] += 1
@@ -270,7 +290,7 @@ def _stratify(
     def rarest(group: list[int]) -> str:
         return min((name for row in group for name in classes[row]), key=lambda name: (frequency[name], name))
 
-    for row, split in list(splits.items()):
+    for row, split in splits.items():
         if split in shares:
             place(row, split)
     ordered = sorted(groups, key=lambda group: (frequency[rarest(group)], -len(group)))
@@ -283,3 +303,4 @@ def _stratify(
         choice = empty[0] if len(ordered) - position <= len(empty) else need.argmax()
         for row in group:
             place(row, split_names[choice])
+    return placed

@@ -1,4 +1,4 @@
-"""Where a detector's AP goes, and which labels look wrong. Boxes only."""
+"""Where a detector's AP goes. Boxes only."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,7 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.evaluation import coco
-from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.scoring import Scoring
-from detection_assets.geometry.boxes import XYXY
 
 # TIDE's error types: what each is, and what usually mends it.
 _ERRORS = {
@@ -78,35 +76,3 @@ def mistakes(scoring: Scoring) -> tuple[pd.DataFrame, pd.DataFrame]:
     missed[matches.label[0, reported & matches.hit[0]]] = False
     false_alarm = reported & matches.counted[0] & ~matches.hit[0]
     return eval_set.labels[missed], eval_set.detections[false_alarm]
-
-
-def suspects(scoring: Scoring) -> pd.DataFrame:
-    """Likely label mistakes, likeliest first: a confident detection on no label, or on a label of another class.
-
-    hotcoco's own list takes one score threshold for all classes, and a model's classes differ widely in theirs.
-    """
-    eval_set = scoring.eval_set
-    missed, alarms = mistakes(scoring)
-    best = _best_overlaps(eval_set).reindex(alarms.index)
-    swapped = (best.iou >= 0.5) & best.label.isin(missed.index) & (best.labelled_as != alarms.class_name)
-    unlabelled = best.iou.fillna(0) < 0.3
-    kinds = np.select([swapped, unlabelled], ["wrong class", "missing label"], "")
-    rows = alarms.assign(kind=kinds, labelled_as=best.labelled_as.where(swapped))[kinds != ""]
-
-    # A score is judged by the share of its class's true hits that it beats.
-    hit_scores = eval_set.detections[scoring.matches("box").hit[0]].groupby("class_name").score.apply(np.sort)
-    share_beaten = [
-        np.searchsorted(hit_scores.get(name, []), score) / max(1, len(hit_scores.get(name, [])))
-        for name, score in zip(rows.class_name, rows.score, strict=True)
-    ]
-    wrong_class_bonus = np.where(rows.kind == "wrong class", 1.0, 0.0)
-    rows = rows.assign(suspicion=(np.array(share_beaten) + wrong_class_bonus) / 2)
-    rows = rows.sort_values(["suspicion", "score"], ascending=False)
-    return rows[["image", "image_id", "kind", "class_name", "labelled_as", "score", "suspicion", *XYXY]]
-
-
-def _best_overlaps(eval_set: EvalSet) -> pd.DataFrame:
-    """By detection: the `label` of any class that it overlaps most, their `iou`, and that class as `labelled_as`."""
-    pairs = pd.DataFrame(eval_set.pairs(any_class=True)._asdict())
-    best = pairs.sort_values("iou").drop_duplicates("detection", keep="last").set_index("detection")
-    return best.assign(labelled_as=eval_set.labels.class_name.iloc[best.label].array)

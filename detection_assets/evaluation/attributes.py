@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from detection_assets.datasets.dataset import multi_hot
 from detection_assets.evaluation.coco import thresholds
 from detection_assets.evaluation.eval_set import EvalSet, Pairs, Shape
 from detection_assets.evaluation.matching import Matches, match, score_ranks
@@ -13,16 +14,6 @@ from detection_assets.evaluation.thresholds import best_threshold
 from detection_assets.geometry.boxes import COCO_IOUS
 
 _FEWEST_EXAMPLES = 5  # below this, an attribute's best threshold is noise
-
-
-def multi_hot(lists: pd.Series, names: Sequence[str]) -> np.ndarray:
-    """Booleans by (row, name): whether the row's list holds the name. Other names are left out."""
-    listed = lists.reset_index(drop=True).explode().dropna()
-    columns = pd.Index(names).get_indexer(listed)
-    known = columns >= 0
-    hot = np.zeros((len(lists), len(names)), bool)
-    hot[listed.index[known], columns[known]] = True
-    return hot
 
 
 def _macro_f1(first: np.ndarray, second: np.ndarray) -> np.ndarray:

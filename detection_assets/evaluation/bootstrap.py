@@ -1,6 +1,7 @@
 """How much of an AP, or of a difference between two, is the luck of which images were drawn."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -47,49 +48,66 @@ def interval(values: np.ndarray) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """The first model less the second, on the same images."""
+class Difference:
+    """The first model's AP less the second's, on the same images."""
 
     first: float
     second: float
     low: float  # with `high`, the difference's 95% interval
     high: float
-    p_better: float  # one-sided
-    p_worse_by_class: dict[str, float]  # for the classes that occur in enough groups
+    p_better: float  # one-sided; both are 1 where the objects lie in too few groups to tell
+    p_worse: float
 
     @property
     def difference(self) -> float:
         return self.first - self.second
 
+    @property
+    def is_tested(self) -> bool:
+        return min(self.p_better, self.p_worse) < 1
 
-def compare(first: Matches, second: Matches, resamples: int = 1000) -> Comparison:
-    """A paired bootstrap of two models' matches, which must be on the same images and labels."""
+    @property
+    def verdict(self) -> str:
+        if not self.is_tested:
+            return "too few images to tell"
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "within chance"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    overall: Difference
+    by_class: dict[str, Difference]
+
+
+def compare(
+    first: Matches, second: Matches, resamples: int = 1000, classes: Collection[str] | None = None
+) -> Comparison:
+    """A paired bootstrap of two models' matches, which must be on the same images and labels.
+
+    With `classes`, of which one must have an object, only those count.
+    """
     eval_set = first.eval_set
     labels = eval_set.labels[~eval_set.ignored]
+    labels = labels if classes is None else labels[labels.class_name.isin(classes)]
     label_groups = groups_of(eval_set.images)[labels.image]
     groups_by_class = pd.Series(label_groups).groupby(labels.category.to_numpy()).nunique()
     first_aps = resampled_aps(first, resamples)[:, groups_by_class.index]
     second_aps = resampled_aps(second, resamples)[:, groups_by_class.index]
-
-    class_differences = first_aps - second_aps
-    p_worse_by_class = {
-        eval_set.classes[category]: _p_positive(-column)
-        for (category, num_groups), column in zip(groups_by_class.items(), class_differences.T, strict=True)
-        if num_groups >= FEWEST_GROUPS
-    }
-    first_means = class_mean(first_aps)
-    second_means = class_mean(second_aps)
-    differences = first_means - second_means
-    low, high = interval(differences)
-    enough_groups = len(set(label_groups)) >= FEWEST_GROUPS
+    by_class = zip(groups_by_class.items(), first_aps.T, second_aps.T, strict=True)
     return Comparison(
-        first=float(first_means[0]),
-        second=float(second_means[0]),
-        low=low,
-        high=high,
-        p_better=_p_positive(differences) if enough_groups else 1.0,
-        p_worse_by_class=p_worse_by_class,
+        overall=_difference(class_mean(first_aps), class_mean(second_aps), len(set(label_groups))),
+        by_class={
+            eval_set.classes[category]: _difference(ours, theirs, groups)
+            for (category, groups), ours, theirs in by_class
+        },
     )
+
+
+def _difference(first: np.ndarray, second: np.ndarray, groups: int) -> Difference:
+    """Of resampled APs, whose objects lie in so many groups."""
+    differences = first - second
+    p_values = (_p_positive(differences), _p_positive(-differences)) if groups >= FEWEST_GROUPS else (1.0, 1.0)
+    return Difference(float(first[0]), float(second[0]), *interval(differences), *p_values)
 
 
 def _p_positive(values: np.ndarray) -> float:

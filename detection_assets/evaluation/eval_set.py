@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY, box_iou, round_up
 
 Shape = Literal["box", "mask"]
+ON_LABEL_IOU = 0.5  # from here on, a box shows a labelled object, whose class is known
 
 # Fashionpedia's protocol lists the classes that have attributes, whatever a sample of its labels shows.
 _FASHIONPEDIA = {"shirt, blouse": 0, "top, t-shirt, sweatshirt": 1, "cape": 12}
@@ -35,6 +37,8 @@ class Pairs(NamedTuple):
 
 class EvalSet:
     """`detections` has the columns of the `predictions` view. Those of other images are left out.
+
+    So are those of a class that is unknown in their image, unless they lie on an object of another class.
 
     Both tables gain `image` and `category`, the positions in `images` and `classes`.
     """
@@ -65,6 +69,38 @@ class EvalSet:
         self.labels = self._numbered(dataset.instances)
         self.detections = self._numbered(detections)
         self._pairs: dict[tuple[Any, ...], Pairs] = {}
+        self._dataset = dataset
+        unknown = replace(dataset, images=self.images).unknown(self.classes)
+        if unknown.any():
+            self._leave_out(unknown[self.detections.image, self.detections.category])
+
+    def _leave_out(self, unknown: np.ndarray) -> None:
+        pairs = self.pairs(any_class=True)
+        on_label = (pairs.iou >= ON_LABEL_IOU) & ~self.labels.is_crowd.to_numpy(bool)[pairs.label]
+        unknown[pairs.detection[on_label]] = False
+        self.detections = self.detections[~unknown].reset_index(drop=True)
+        self._pairs = {}
+
+    def of_images(self, images: pd.DataFrame) -> "EvalSet":
+        return EvalSet(
+            self._dataset.of_images(images),
+            self.detections,
+            masks=self._with_masks,
+            classes_with_attributes=self._classes_with_attributes,
+        )
+
+    def by_source(self) -> dict[str, "EvalSet"]:
+        """Those with an object to find. Empty unless the images come from several."""
+        sources = self._dataset.by_source()
+        return {name: self.of_images(part.images) for name, part in sources.items() if part.has_scored_objects}
+
+    def masked_part(self) -> "EvalSet | None":
+        """Where only some labels have masks: the images in which all do, if masks can be scored on them."""
+        has_mask = self.labels.rle.notna()
+        if not self._with_masks or has_mask.all() or not has_mask.any():
+            return None
+        part = self.of_images(self.images[~self.images.index.isin(self.labels.image[~has_mask])])
+        return None if part.ignored.all() else part
 
     def with_detections(self, kept: np.ndarray) -> "EvalSet":
         """The same labels, with the detections that a boolean mask keeps."""

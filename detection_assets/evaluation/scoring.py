@@ -60,6 +60,9 @@ class Scoring:
                 yield from coco.figures(eval_set, evaluation, shape, coco_ious)
             if standard_ious and requested(f"coco_{shape}_ap_low", f"coco_{shape}_ap_high"):
                 yield from self._intervals(shape)
+        if requested("coco_mask_") and (masked := eval_set.masked_part()):
+            asked = [name for name in only or _METRICS if name.startswith("coco_mask_")]
+            yield from Scoring(masked)._metric_rows(ious, coco_ious, asked)
         if requested(*voc.METRICS):
             yield from voc.figures(eval_set, ious)
         if self.score_thresholds and requested(*_OPERATING):

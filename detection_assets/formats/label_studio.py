@@ -1,6 +1,7 @@
 """Label Studio's JSON and JSON-MIN: tasks whose regions are in percent of the image."""
 
 import json
+import os
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import IMAGE_SUFFIXES
 from detection_assets.datasets.listing import Listing
 from detection_assets.datasets.paths import folder_of, split_named, stem, with_suffix
-from detection_assets.datasets.text import UnreadableFile, read_json
+from detection_assets.datasets.text import UnreadableFile, read_json, read_xml
 from detection_assets.formats import label_studio_brush
 from detection_assets.formats.base import SOLE_CLASS, LabelSet, cannot_hold, copy_photos, numbers, pixel_count
 from detection_assets.formats.shapes import (
@@ -34,6 +35,8 @@ from detection_assets.formats.shapes import (
 from detection_assets.formats.signatures import identify
 from detection_assets.geometry.rings import ellipse, rotated_envelope
 
+_CONFIG_FILE = "label_config.xml"
+_CLASS_CONTROLS = {f"{shape}labels" for shape in ("rectangle", "brush", "polygon", "ellipse")}
 _LOCAL_FILES = "/data/local-files/?d="
 _UPLOAD_PREFIX = re.compile(r"[0-9a-f]{8}-(?=[^/]*$)")
 _GEOMETRY_KEYS = {"x", "points", "rle", "imageDataURL", "vertices"}
@@ -55,13 +58,21 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
     # A target storage holds a file a task, named by its number.
     numbered = listing.folders_across_splits(file for file in files if stem(file).isdecimal())
     exports = listing.across_splits(file for file in files if not stem(file).isdecimal())
-    return [LabelSet("label_studio", [folder_of(group[0])], group) for group in numbered] + [
-        LabelSet("label_studio", group, group) for group in exports
+    configs = with_suffix(listing.files, os.sep + _CONFIG_FILE)
+
+    def with_config(group: list[str]) -> list[str]:
+        return group + [config for config in configs if folder_of(config) == folder_of(group[0])]
+
+    return [LabelSet("label_studio", [folder_of(group[0])], with_config(group)) for group in numbered] + [
+        LabelSet("label_studio", group, with_config(group)) for group in exports
     ]
 
 
 def read(files: list[str], into: Annotations) -> None:
-    for file in files:
+    for file in with_suffix(files, ".xml"):
+        controls = [each for each in read_xml(file, "view").iter() if each.tag in _CLASS_CONTROLS]
+        into.offered_classes += [label.get("alias") or label.get("value", "") for each in controls for label in each]
+    for file in with_suffix(files, ".json"):
         document = read_json(file)
         try:
             tasks = [(task, _regions(task)) for task in (document if isinstance(document, list) else [document])]
@@ -202,7 +213,7 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
         url = _LOCAL_FILES + quote(copy.relative_to(folder).as_posix())
         tasks.append({"data": {"image": url}, "annotations": [{"was_cancelled": False, "result": results}]})
     (folder / "tasks.json").write_text(json.dumps(tasks), encoding="utf-8")
-    ElementTree.ElementTree(_labelling_config(dataset)).write(folder / "label_config.xml", encoding="utf-8")
+    ElementTree.ElementTree(_labelling_config(dataset)).write(folder / _CONFIG_FILE, encoding="utf-8")
     return cannot_hold(dataset, "crowd flags", "difficult flags")
 
 

@@ -1,7 +1,7 @@
 """From a path to labels as written. The pipeline takes these steps one at a time, and `load_dataset` all at once."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +11,15 @@ import pandas as pd
 
 from detection_assets.datasets import archives
 from detection_assets.datasets.annotations import AnnotationFacts, Annotations
+from detection_assets.datasets.class_names import check_kept
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import inspect_image
 from detection_assets.datasets.listing import Listing, list_dataset, unread_media
 from detection_assets.datasets.masks import decode_labels, read_decoded
 from detection_assets.datasets.plausibility import check_plausible
-from detection_assets.formats.registry import DEMO, readers, recognise
+from detection_assets.formats.registry import readers, recognise
 from detection_assets.formats.submission import with_competition
-from detection_assets.settings.datasets import LabelSettings, ListingSettings, ReadingSettings
+from detection_assets.settings.datasets import DEMO, LabelSettings, ListingSettings, ReadingSettings
 from detection_assets.store.memos import in_threads
 from detection_assets.store.tables import read_table
 
@@ -35,8 +36,8 @@ class DatasetFiles:
     unread: dict[str, str]  # as `unread_media` gives them
 
 
-def find_files(path: Path, settings: ListingSettings) -> DatasetFiles:
-    listing = list_dataset(path, settings.images, skip=[settings.unlabelled])
+def find_files(path: Path, settings: ListingSettings, skip: Iterable[Path | None] = ()) -> DatasetFiles:
+    listing = list_dataset(path, settings.images, skip)
     labels = recognise(path, listing, None if settings.format == DEMO else settings.format)
     unread = unread_media(listing.image_files)
     return DatasetFiles(labels.format, listing.root, listing.image_root, labels.files, listing.photos, unread)
@@ -75,7 +76,7 @@ def load_dataset(
     `for_scoring` leaves the labels as written, and needs photos only where the labels give no sizes.
     """
     assert settings.path
-    files = find_files(settings.path, settings)
+    files = find_files(settings.path, settings, skip=[settings.unlabelled])
     if for_scoring and files.format == "yolo" and not settings.missing_labels:  # as YOLO's own tools score
         settings = settings.model_copy(update={"missing_labels": "background"})
     with tempfile.TemporaryDirectory() as scratch:
@@ -86,5 +87,6 @@ def load_dataset(
         headers = dict(zip(photos, in_threads(partial(inspect_image, whole=not for_scoring), photos), strict=True))
         facts = decode_labels(written, annotations, headers, settings, decoded, as_written=for_scoring)
         check_plausible(facts.doubts, settings.path)
+        check_kept(settings.classes or (), facts.written_classes)
         dataset = with_competition(read_decoded(decoded, facts), settings.competition)
         return dataset, read_table(decoded / "problems.parquet")

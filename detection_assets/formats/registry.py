@@ -26,11 +26,11 @@ from detection_assets.formats import (
 )
 from detection_assets.formats.base import LabelSet, Reader
 from detection_assets.formats.signatures import unread_format
+from detection_assets.settings.datasets import DEMO
 from detection_assets.store.atomic import publishing
 from detection_assets.store.files import reading
 
 ENTRY_POINTS = "detection_assets.formats"
-DEMO = "demo"  # no format of its own: it asks for the synthetic dataset
 
 _BUILT_IN: dict[str, Reader] = {
     "rle_csv": rle_csv,
@@ -109,11 +109,19 @@ def writer(format_name: str) -> Writer:
     return writers[format_name]
 
 
-def write_dataset(dataset: Dataset, folder: Path, format_name: str) -> list[str]:
-    """Write photos and labels into a new folder. Returns notes on what the format could not hold."""
-    write = writer(format_name)
+def check_writable(folder: Path, format_name: str) -> None:
+    """Commands ask this before their work."""
+    writer(format_name)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not an empty folder.")
+
+
+def write_dataset(dataset: Dataset, folder: Path, format_name: str) -> list[str]:
+    """Write photos and labels into a new folder. Returns notes on what the format could not hold."""
+    check_writable(folder, format_name)
     with publishing(folder) as draft:
         draft.mkdir()
-        return write(dataset, draft)
+        notes = writer(format_name)(dataset, draft)
+    if partial := dataset.unknown(dataset.classes).any(axis=1).sum():
+        notes.append(f"No format can say that a class is unknown: {partial:,} images now seem to have none of those.")
+    return notes

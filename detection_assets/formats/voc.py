@@ -16,6 +16,7 @@ from detection_assets.datasets.listing import Listing
 from detection_assets.datasets.paths import folded, folder_of, split_named, stem, with_suffix
 from detection_assets.datasets.text import UnreadableFile, read_head, read_lines, read_xml
 from detection_assets.formats.base import (
+    NO_CLASS,
     SOLE_CLASS,
     LabelSet,
     cannot_hold,
@@ -32,6 +33,7 @@ from detection_assets.geometry.rings import Box
 
 REVISION = 2
 
+_CLASS_LIST = "labelmap.txt"  # as CVAT writes it
 _LISTS = ("trainval", "train", "val", "valid", "validation", "test")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _OBJECT_MAPS = "segmentationobject"
@@ -82,7 +84,9 @@ def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
         if any(map(is_voc, files[:20])):
             homes = sorted({_place(file).home for file in files}) if maps_by_home else []
             masks = [file for home in homes for file in maps_by_home.pop(home, [])]
-            label_sets.append(LabelSet("voc", folders_of(files), files + masks + split_lists(files[0], listing.files)))
+            class_list = {os.path.join(folder_of(folder_of(files[0])), _CLASS_LIST)}.intersection(listing.files)
+            lists = [*split_lists(files[0], listing.files), *class_list.difference(masks)]
+            label_sets.append(LabelSet("voc", folders_of(files), files + masks + lists))
     for homes in listing.across_splits(maps_by_home):
         files = [file for home in homes for file in maps_by_home[home]]
         label_sets.append(LabelSet("voc", homes, files + split_lists(files[0], listing.files)))
@@ -115,6 +119,8 @@ def list_splits(files: list[str], into: Annotations) -> None:
 def read(files: list[str], into: Annotations) -> None:
     list_splits(files, into)
     xml_files = with_suffix(files, ".xml")
+    for file in with_suffix(files, os.sep + _CLASS_LIST):
+        into.offered_classes += [name for name in _listed_classes(file) if not NO_CLASS.fullmatch(name)]
     stems = {folded(stem(file)) for file in xml_files}
     maps = _Maps(files, numbered=not xml_files)
     for file in xml_files:
@@ -146,6 +152,11 @@ def read(files: list[str], into: Annotations) -> None:
             continue
         assert segments
         _add([], segments, into.image(stem(file), file, size=segments.size, split=split), file, into)
+
+
+def _listed_classes(file: str) -> list[str]:
+    """Lines of `name:colour:parts:actions`."""
+    return [line.rsplit(":", 3)[0] for line in read_lines(file) if not line.startswith("#")]
 
 
 class _Maps:
@@ -280,4 +291,5 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
         if split:
             (folder / "ImageSets/Main").mkdir(parents=True, exist_ok=True)
             (folder / "ImageSets/Main" / f"{split}.txt").write_text("".join(names), encoding="utf-8")
+    (folder / _CLASS_LIST).write_text("".join(f"{name}:::\n" for name in dataset.classes), encoding="utf-8")
     return cannot_hold(dataset, "masks", "attributes", "crowd flags")

@@ -168,7 +168,7 @@ def write(dataset: Dataset, folder: Path) -> list[str]:
         notes.append(f"A file cannot mix boxes and polygons: {lost_masks} objects beside bare boxes lose their masks.")
     if "val" not in config:
         config["val"] = config.setdefault("train", "images")
-        notes.append("The labels give no val, so `val:` names the training photos. Convert by name for a real split.")
+        notes.append("The labels give no val, so `val:` names the training photos.")
     config.setdefault("train", config["val"])
     names = {index: DoubleQuotedScalarString(name) for name, index in classes.items()}  # or YAML 1.1 retypes `no`
     YAML().dump(config | {"names": names}, folder / "data.yaml")

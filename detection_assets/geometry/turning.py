@@ -7,6 +7,7 @@ from detection_assets.geometry import rle
 _MIRRORS_X = (2, 3, 7, 8)
 _MIRRORS_Y = (3, 4, 6, 7)
 FIRST_TRANSPOSING = 5  # these also swap the axes, after any mirroring
+UNDONE_BY = {1: 1, 2: 2, 3: 3, 4: 4, 5: 5, 6: 8, 7: 7, 8: 6}
 
 
 def turn_box(xyxy: np.ndarray, orientation: int, height: int, width: int) -> np.ndarray:

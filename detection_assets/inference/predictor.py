@@ -66,6 +66,7 @@ class Predictor:
 
     With `engine="auto"`, an export runs through ONNX Runtime, which needs no PyTorch, unless `device` names a GPU.
     `last_epoch` takes a model's final weights in place of its best, and `calibration` replaces its card's.
+    `boxes_only` spares PyTorch the masks and attributes.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Predictor:
         engine: EngineName = "auto",
         device: str = "auto",
         last_epoch: bool = False,
+        boxes_only: bool = False,
         calibration: Calibration | None = None,
     ) -> None:
         self.folder = Path(folder).expanduser().resolve()  # once, so that a promotion cannot mix two models' files
@@ -85,7 +87,7 @@ class Predictor:
         self._networks = []
         for network in network_folders(self.folder):
             card = read_network_card(network)
-            self._networks.append((card, load_engine(card, network, engine, device, last_epoch)))
+            self._networks.append((card, load_engine(card, network, engine, device, last_epoch, boxes_only)))
         self._framings = {each.framing for network in self._networks for each, _ in tta.passes(*network)}
         self.lanes = min(map(_lanes, *zip(*self._networks, strict=True)))  # the passes worth making at once
 
@@ -205,7 +207,9 @@ class Predictor:
         return _fused(self.card, finders, weights)
 
 
-def load_engine(card: ModelCard, folder: Path, name: EngineName, device: str, last_epoch: bool) -> Engine:
+def load_engine(
+    card: ModelCard, folder: Path, name: EngineName, device: str, last_epoch: bool, boxes_only: bool
+) -> Engine:
     exported = (folder / ONNX_FILE).exists()
     if name == "onnx" and not exported:
         raise UserError(f"{folder} has no {ONNX_FILE}; this model is served through PyTorch.")
@@ -221,7 +225,7 @@ def load_engine(card: ModelCard, folder: Path, name: EngineName, device: str, la
     detector = load_detector(card, last if last_epoch and last.exists() else folder / WEIGHTS_FILE)
     fold_norms(detector)
     hardware = choose_hardware(device, "float32")  # so that results do not depend on the machine
-    return torch_engine(place(detector, hardware.device), hardware)
+    return torch_engine(place(detector, hardware.device), hardware, boxes_only=boxes_only)
 
 
 def _lanes(card: ModelCard, engine: Engine) -> int:

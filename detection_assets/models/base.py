@@ -9,10 +9,13 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision.ops import box_iou
 
+from detection_assets.evaluation.eval_set import ON_LABEL_IOU
 from detection_assets.geometry.framing import KEEP_SHAPE, Resize
 from detection_assets.models.design import ObjectShapes
 from detection_assets.models.detections import Detections
+from detection_assets.models.partial_labels import Unknown
 from detection_assets.settings.card import ModelCard
 from detection_assets.settings.models import ModelSettings
 
@@ -59,6 +62,7 @@ class Targets:
     objects: Objects
     sizes: Tensor  # the width and height, from the top left, outside which an image is all padding
     origin: Origin | None = None
+    unknown: Unknown | None = None  # where some images are labelled for only some classes
 
     @property
     def classes(self) -> Tensor:
@@ -67,7 +71,16 @@ class Targets:
     def of_images(self, images: slice | list[int]) -> Self:
         by_image = ("boxes", "valid", "frames", "rows", "sizes")
         origin = self.origin and self.origin._replace(grid=self.origin.grid[images])
-        return replace(self, origin=origin, **{name: getattr(self, name)[images] for name in by_image})
+        unknown = self.unknown and Unknown(*(tensor[images] for tensor in self.unknown))
+        parts = {name: getattr(self, name)[images] for name in by_image}
+        return replace(self, origin=origin, unknown=unknown, **parts)
+
+    def unknown_for(self, boxes: Tensor) -> Tensor:
+        """(images, n, classes): the classes on which predicted (images, n, xyxy) boxes must take no loss."""
+        assert self.unknown
+        centres = torch.minimum((boxes[..., :2] + boxes[..., 2:]) / 2, self.sizes[:, None] - 1).clamp(min=0)
+        on_label = (box_iou(boxes, self.boxes) >= ON_LABEL_IOU) & self.valid[:, None]
+        return self.unknown.at(centres) & ~on_label.any(dim=2, keepdim=True)
 
     def masks_in(self, images: Tensor, gt_idxs: Tensor, windows: Tensor, side: int) -> Tensor:
         """The masks of the objects at (images, gt_idxs), each seen through an xyxy window, as (n, side, side)."""

@@ -64,7 +64,8 @@ def change_sensor(dataset: DatasetPipeline) -> dg.SensorDefinition:
     )
     def changed(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         try:
-            content = fingerprint(identity(dataset.scan()), dataset.settings.unlabelled and dataset.scan_unlabelled())
+            scans = [source.scan() for source in dataset.sources]
+            content = fingerprint(identity(scans), dataset.settings.unlabelled and dataset.scan_unlabelled())
         except UserError as error:  # a run will fail with it, and so be seen, once it has lasted
             content = fingerprint(str(error))
         cursor = json.loads(context.cursor or "{}")

@@ -6,7 +6,8 @@ import dagster as dg
 
 from detection_assets.datasets.audit import CHECKS, Finding
 from detection_assets.orchestration.building import picture, result, stage_asset, table
-from detection_assets.pipeline import outputs, webhook
+from detection_assets.orchestration.executors import ON_GPU_QUEUE
+from detection_assets.pipeline import labelling, outputs, webhook
 from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.pruning import prune
@@ -52,7 +53,7 @@ def data_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
     def splits(context: Context) -> dg.MaterializeResult:
         """Train, val and test: as the data gives them, else stratified, grouped and stable as it grows."""
         data = dataset.splits()
-        decoded = dataset.copies(data.masks).facts.images_decoded
+        decoded = dataset.copies(dataset.photos()).facts.images_decoded
         return result(data.splits, *SPLITS, "set_aside", images_decoded=decoded, rows=data.splits.facts.census.images)
 
     @stage_asset(
@@ -124,14 +125,22 @@ def release_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
     @stage_asset(dataset, "suggestions", ["champion"], {"onnx", "parquet"})
     def suggestions(context: Context) -> dg.MaterializeResult:
         """The champion's detections in the unlabelled folder, and the images most worth labelling next."""
-        if not (artifact := outputs.suggestions(dataset)):
+        if not (artifact := labelling.suggestions(dataset)):
             return dg.MaterializeResult(metadata={"note": "There is no champion yet."})
         for path in artifact.facts.unreadable[:20]:
             context.log.warning(f"{path} cannot be read, and is left out")
         best = artifact.table("suggestions", ["image_id", "uncertainty"])[:10].round(2).to_dict("records")
         return result(artifact, "detections", "images_predicted", rows=artifact.facts.images, label_next=table(best))
 
-    return [leaderboard, champion, *([suggestions] if dataset.settings.unlabelled else [])]
+    @stage_asset(dataset, "suspects", ["champion"], {"pytorch", "html"}, op_tags=ON_GPU_QUEUE)
+    def suspects(context: Context) -> dg.MaterializeResult:
+        """Labels that may be wrong or missing, in every split."""
+        artifact, path = labelling.suspects(dataset)
+        first = artifact.table("suspects", ["id", "image_id", "kind", "labelled_as", "class_name"])[:10].fillna("")
+        rows = artifact.facts.suspects
+        return result(artifact, "dismissed", rows=rows, report=path, likeliest=table(first.to_dict("records")))
+
+    return [leaderboard, champion, suspects, *([suggestions] if dataset.settings.unlabelled else [])]
 
 
 def _check_result(finding: Finding) -> dg.AssetCheckResult:

@@ -40,7 +40,7 @@ def _catalog(project: Project, assets: list[dg.AssetsDefinition]) -> dg.AssetsDe
         return dg.MaterializeResult(metadata={"path": dg.MetadataValue.path(path), **rows})
 
     @dg.asset(
-        deps=[asset.key for asset in assets if asset.key.path[-1] in ("splits", "metrics", "champion", "suggestions")],
+        deps=[asset.key for asset in assets if asset.key.path[-1] in ("splits", "metrics", "suspects", "suggestions")],
         kinds={"duckdb"},
         group_name="catalog",
     )

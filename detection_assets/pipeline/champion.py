@@ -41,6 +41,12 @@ class _Challenger:
         floors = fingerprint(self.obstacles) if self.obstacles else None
         return Release(self.pipeline.name, self.version, now(), decision, reason, floors)
 
+    def rejection(self, reason: str, reigns: list[Reign]) -> Release:
+        if reigns:
+            versions = f"{reigns[-1].release.version[:8]} {self.version[:8]}"
+            reason += f". For what changed: detection-assets diff {self.pipeline.dataset.name} {versions}"
+        return self.decision("rejected", reason)
+
 
 def promote_best(dataset: DatasetPipeline) -> list[Release]:
     """Judge each exported model that has not been judged, promote at most one, and return the decisions."""
@@ -163,7 +169,7 @@ def _decide(registry: Registry, reigns: list[Reign], challengers: list[_Challeng
     fit = []
     for challenger in challengers:
         if challenger.obstacles:
-            decisions.append(challenger.decision("rejected", "; ".join(challenger.obstacles)))
+            decisions.append(challenger.rejection("; ".join(challenger.obstacles), reigns))
         else:
             fit.append(challenger)
     judged = [
@@ -178,7 +184,7 @@ def _decide(registry: Registry, reigns: list[Reign], challengers: list[_Challeng
     for challenger, judgement in judged:
         if challenger is not winner:
             outdone = f"{winner.pipeline.name} did better still; " if winner and judgement.better else ""
-            decisions.append(challenger.decision("rejected", outdone + judgement.reason))
+            decisions.append(challenger.rejection(outdone + judgement.reason, reigns))
     if winner and winning:
         decisions.append(_promotion(registry, winner, winning.reason))
     return decisions

@@ -1,38 +1,34 @@
 """A dataset's steps, from its files to its profile."""
 
 from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import pandas as pd
 
-from detection_assets.datasets import archives
-from detection_assets.datasets.annotations import AnnotationFacts
+from detection_assets.datasets.annotations import LabelCounts
 from detection_assets.datasets.audit import Census, Finding, audit, not_shrunk
+from detection_assets.datasets.class_names import check_kept
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.duplicates import signature
 from detection_assets.datasets.photos import list_images
 from detection_assets.datasets.splits import Assignment
 from detection_assets.errors import DamagedError, UserError
-from detection_assets.formats.loading import find_files
-from detection_assets.formats.registry import DEMO
 from detection_assets.formats.submission import with_competition
+from detection_assets.models.huggingface.settings import SAM_TINY
+from detection_assets.pipeline.sources import SOURCE_PREFIX, SourcePipeline
 from detection_assets.project import DatasetSettings, Project, load_project
-from detection_assets.reports.profile_report import Source
-from detection_assets.settings.datasets import DecodingSettings, LabelSettings, SplitSettings
+from detection_assets.reports.profile_report import Origin
+from detection_assets.settings.datasets import SplitSettings
+from detection_assets.stages.box_masks import SegmentBoxes
 from detection_assets.stages.ingest import (
-    DecodeMasks,
-    FetchSource,
-    FileFacts,
-    ListFiles,
+    FileCounts,
     MaskFacts,
     Photos,
-    ReadLabels,
-    Scan,
-    Unpack,
 )
+from detection_assets.stages.merging import DecodedSource, JoinFiles, JoinLabels, MergeSources
 from detection_assets.stages.reports import PAGE_FILE, Described, WriteProfile
 from detection_assets.stages.splitting import (
     AssignSplits,
@@ -45,7 +41,7 @@ from detection_assets.stages.splitting import (
     Remembered,
     signature_memo,
 )
-from detection_assets.stages.subsets import SplitDataset
+from detection_assets.stages.subsets import SplitDataset, Subset
 from detection_assets.state import renaming
 from detection_assets.state.class_ids import ClassIds
 from detection_assets.state.folder import ACCEPTED_FILE, State
@@ -53,10 +49,12 @@ from detection_assets.state.pictures import Pictures
 from detection_assets.state.split_memory import SplitMemory, has_memory
 from detection_assets.state.upgrade import upgrade
 from detection_assets.store.atomic import copy_file
-from detection_assets.store.cache import Cache, SourceCache
+from detection_assets.store.cache import Cache
 from detection_assets.store.files import HashedFile, content_hashes
 from detection_assets.store.root import Store
 from detection_assets.store.stage import Artifact, Facts
+
+BOX_MASKS = "_box_masks"
 
 
 @dataclass(frozen=True)
@@ -85,49 +83,58 @@ class DatasetPipeline:
     def state(self) -> State:
         return State(self.store, self.name)
 
-    def scan(self) -> Scan:
-        """The dataset's files as they are now, with their content hashes."""
-        path = self._unpacked("_archive", self.settings.path) or self._fetched_source()
-        images = self._unpacked("_image_archive", self.settings.images)
-        found = find_files(path, self.settings.model_copy(update={"images": images}))
-        if not found.photos:
-            hint = "; ".join(found.unread.values()) or "If they lie elsewhere, set `images`"
-            raise UserError(f"No images were found in {found.image_root}. {hint}.")
-        roles = dict.fromkeys(found.photos, "photo") | dict.fromkeys(found.label_files, "labels")
-        self.store.claim()
-        hashes = content_hashes(self.cache.memos / "hashes", roles)
-        return Scan.of(found, pd.DataFrame({"path": list(roles), "role": list(roles.values()), "content_hash": hashes}))
+    @cached_property
+    def sources(self) -> list[SourcePipeline]:
+        named = self.settings.named_sources
+        places = [source.path for source in named.values() if source.path and source.path.is_dir()]
+        sources = []
+        for name, settings in named.items():
+            own = [place for place in (settings.path, settings.images) if place]
+            others = [place for place in places if not any(each.is_relative_to(place) for each in own)]
+            cache = Cache(self.store, self.name, part=f"{SOURCE_PREFIX}{name}" if self.settings.sources else "")
+            sources.append(SourcePipeline(name, settings, cache, [*others, *filter(None, [self.settings.unlabelled])]))
+        return sources
 
-    def scan_unlabelled(self) -> pd.DataFrame:
-        """The `unlabelled` folder's images, with `image_id`, `path` and `content_hash`."""
-        assert self.settings.unlabelled
-        images = list_images(self.settings.unlabelled)
+    def scan_unlabelled(self, folder: Path | None = None) -> pd.DataFrame:
+        """The images of a folder, by default `unlabelled`, with `image_id`, `path` and `content_hash`."""
+        folder = folder or self.settings.unlabelled
+        assert folder
+        images = list_images(folder)
         return images.assign(content_hash=content_hashes(self.cache.memos / "unlabelled_hashes", images.path))
 
-    def files(self) -> Artifact[FileFacts]:
-        return self.cache.build("files", ListFiles(self.scan()))
+    def files(self) -> Artifact[FileCounts]:
+        return self._joined_files([source.files() for source in self.sources])
 
-    def listed_files(self) -> Artifact[FileFacts]:
-        """The files as they were last listed, so that all of a run's steps see the same ones."""
-        if self.cache.was_built("files"):
-            with suppress(DamagedError):
-                return self.cache.current("files", FileFacts)
-        return self.files()
+    def listed_files(self) -> Artifact[FileCounts]:
+        return self._joined_files([source.listed_files() for source in self.sources])
 
-    def annotations(self) -> Artifact[AnnotationFacts]:
-        return self.cache.build("annotations", ReadLabels(self.listed_files(), self.settings.part(LabelSettings)))
+    def annotations(self) -> Artifact[LabelCounts]:
+        parts: list[Artifact[LabelCounts]] = [source.annotations() for source in self.sources]
+        return self.cache.build("annotations", JoinLabels(parts)) if self.settings.sources else parts[0]
 
     def masks(self) -> Artifact[MaskFacts]:
-        return self.cache.build("masks", DecodeMasks(self.annotations(), self.settings.part(DecodingSettings)))
+        parts = {source.name: DecodedSource(source.masks(), source.settings.split) for source in self.sources}
+        photos = Photos([part.masks for part in parts.values()])
+        written = [name for masks in photos.sources for name in masks.facts.written_classes]
+        for settings in (self.settings, *(source.settings for source in self.sources)):
+            check_kept(settings.classes or (), written)
+        if not self.settings.sources:
+            return photos.sources[0]
+        stage = MergeSources(self.annotations(), parts, self.copies(photos), self.settings.classes)
+        return self.cache.build("masks", stage)
 
-    def copies(self, masks: Artifact[MaskFacts]) -> Artifact[CopyFacts]:
-        stage = FindCopies(Photos(masks), same_bytes_only=self.settings.duplicates == "identical")
+    def photos(self) -> Photos:
+        """With those that only correct another source's labels."""
+        return Photos([source.masks() for source in self.sources])
+
+    def copies(self, photos: Photos) -> Artifact[CopyFacts]:
+        stage = FindCopies(photos, same_bytes_only=self.settings.duplicates == "identical")
         return self.cache.build("_copies", stage)  # a name that no model can take
 
     def splits(self) -> SplitDataset:
         """New images are dealt and remembered first. The stage then only writes down what the state says."""
-        masks = self.masks()
-        decoded = Decoded(masks, self.copies(masks))
+        decoded = self._decoded()
+        masks = decoded.masks
         pins = self._pins()
         with self.state.locked("memory"):
             if not self.state.read(ClassIds.FILE, ClassIds) or not has_memory(self.state):
@@ -136,7 +143,7 @@ class DatasetPipeline:
             stage = self._split_stage(decoded, pins)
             if not self.cache.holds("splits", stage):
                 self.store.require_writable()
-                Pictures(self.state).learn(self._signatures(masks), decoded.pairs(same=True))
+                Pictures(self.state).learn(self._signatures(), decoded.pairs(same=True))
                 dealt = self._split_stage(decoded, pins).deal()
                 self._split_memory.remember_group_keys(dealt.group_keys)
                 self._split_memory.remember(dealt.to_remember)
@@ -148,13 +155,13 @@ class DatasetPipeline:
 
     def first_audit(self) -> tuple[list[Finding], pd.DataFrame]:
         """The findings and the problems that a first run would give. Nothing is remembered."""
-        masks = self.masks()
+        decoded = self._decoded()
         no_memory = Remembered(self.settings.part(SplitSettings), None, None, None, [], [])
-        dataset, problems = AssignSplits(Decoded(masks, self.copies(masks)), no_memory, self._pins()).outcome()
+        dataset, problems = AssignSplits(decoded, no_memory, self._pins()).outcome()
         census = Census.of(dataset)
         shrinkage = not_shrunk(census, census)
         rows = problems.to_pandas()
-        return audit(dataset, rows, masks.facts, self.settings.max_dropped, shrinkage, framings={}), rows
+        return audit(dataset, rows, decoded.masks.facts, self.settings.max_dropped, shrinkage, framings={}), rows
 
     def audited(self) -> SplitDataset:
         """The split dataset, if it passes. Dagster enforces a blocking check only within one run."""
@@ -162,6 +169,18 @@ class DatasetPipeline:
         if failed := self._audit(data).facts.blocking:
             raise UserError(f"{self.name} failed its audit: {'; '.join(finding.summary for finding in failed)}.")
         return data
+
+    def train_subset(self, data: SplitDataset) -> Subset:
+        """What training reads, with the masks that `masks_from_boxes` asks for."""
+        train = data.subset("train", "anonymous")
+        asking = [source.name for source in self.sources if source.settings.masks_from_boxes]
+        if not asking:
+            self.cache.forget(BOX_MASKS)
+            return train
+        images = data.splits.table("images").query("split == 'train'")
+        photos = images.loc[images.source.isin(asking) | images.corrected_by.isin(asking), ["content_hash"]]
+        stage = SegmentBoxes(train, photos.sort_values("content_hash"), SAM_TINY)
+        return replace(train, made_masks=self.cache.build(BOX_MASKS, stage))
 
     def profile(self) -> tuple[Artifact[Facts], Path]:
         artifact = self.cache.build("profile", WriteProfile(self.name, self.described()))
@@ -173,9 +192,12 @@ class DatasetPipeline:
 
     def described(self) -> Described:
         data = self.splits()
-        files = self.listed_files().facts
-        origin = f"in {self.settings.source or self.settings.path}"
-        return Described(data, Source(files.format, files.root, origin, synthetic=self.settings.format == DEMO))
+        origins = []
+        for source in self.sources:
+            files = source.listed_files().facts
+            place = source.settings.source or source.settings.path
+            origins.append(Origin(source.name, files.format, files.root, str(place) if place else None))
+        return Described(data, origins)
 
     def class_ids(self, classes: Collection[str], attributes: Collection[str]) -> ClassIds:
         """The ids under which results give these names, which today's labels may no longer have."""
@@ -209,12 +231,18 @@ class DatasetPipeline:
     def _split_memory(self) -> SplitMemory:
         return SplitMemory(self.state, self.settings.part(SplitSettings))
 
+    def _joined_files(self, parts: list[Artifact[FileCounts]]) -> Artifact[FileCounts]:
+        return self.cache.build("files", JoinFiles(parts)) if self.settings.sources else parts[0]
+
+    def _decoded(self) -> Decoded:
+        return Decoded(self.masks(), self.copies(self.photos()))
+
     def _pins(self) -> HashedFile | None:
         return HashedFile.of(self.settings.splits) if self.settings.splits else None
 
     def _split_stage(self, decoded: Decoded, pins: HashedFile | None) -> AssignSplits:
         labels = decoded.masks.facts
-        ids = ClassIds.updated(self.state, labels.class_ids, labels.attribute_ids, self.settings.rename_classes)
+        ids = ClassIds.updated(self.state, labels.class_ids, labels.attribute_ids, self.settings.renames)
         links = None if self.settings.duplicates == "identical" else Pictures(self.state).snapshot()
         memory = self._split_memory
         remembered = Remembered(
@@ -222,8 +250,8 @@ class DatasetPipeline:
         )
         return AssignSplits(decoded, remembered, pins)
 
-    def _signatures(self, masks: Artifact[MaskFacts]) -> dict[str, bytes]:
-        return signature_memo(self.cache.memos).map(signature, Photos(masks).files())
+    def _signatures(self) -> dict[str, bytes]:
+        return signature_memo(self.cache.memos).map(signature, self.photos().files())
 
     def _take_over_earlier_state(self, masks: Artifact[MaskFacts]) -> None:
         """That of a former name, or of format 1."""
@@ -239,7 +267,7 @@ class DatasetPipeline:
 
     def _former_self(self, masks: Artifact[MaskFacts]) -> State | None:
         orphans = self._orphans()
-        recognised = renaming.recognise(orphans, self._signatures(masks), masks.facts.class_ids) if orphans else None
+        recognised = renaming.recognise(orphans, self._signatures(), masks.facts.class_ids) if orphans else None
         if not self.settings.renamed_from:
             return recognised
         named = State(self.store, self.settings.renamed_from)
@@ -258,22 +286,9 @@ class DatasetPipeline:
     def _audit(self, data: SplitDataset, *, accept_shrink: bool = False) -> Artifact[AuditFacts]:
         census = data.splits.facts.census
         accepted = None if accept_shrink else self.state.read(ACCEPTED_FILE, Census)
-        shrinkage = not_shrunk(census, accepted or census, renamed=self.settings.rename_classes)
+        shrinkage = not_shrunk(census, accepted or census, renamed=self.settings.renames)
         sizes = {name: InputSize(model.fixed_image_size, model.tile) for name, model in self.settings.networks.items()}
         artifact = self.cache.build("audit", Audit(data, self.settings.max_dropped, shrinkage, sizes))
         if not artifact.facts.blocking:
             self.state.write(ACCEPTED_FILE, census)
         return artifact
-
-    def _unpacked(self, name: str, place: Path | None) -> Path | None:
-        """An archive's contents, which the cache keeps under `name`. Any other place is itself."""
-        if not (place and archives.is_archive(place)):
-            return place
-        self.store.claim()
-        [content_hash] = content_hashes(self.cache.memos / f"{name}_hash", [str(place)])
-        return archives.contents(self.cache.build(name, Unpack(HashedFile(str(place), content_hash))).folder / "data")
-
-    def _fetched_source(self) -> Path:
-        """A public set or the demo, downloaded or generated on first use."""
-        source = self.settings.source
-        return SourceCache(self.store, "_sources").build(source or DEMO, FetchSource(source)).folder / "data"

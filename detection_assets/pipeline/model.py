@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from detection_assets.errors import DamagedError, UserError
+from detection_assets.evaluation.diff import Diff
 from detection_assets.evaluation.gate import Verdict, check_gate
 from detection_assets.models.ensemble import EnsembleSettings
 from detection_assets.pipeline.dataset import DatasetPipeline
@@ -14,12 +15,15 @@ from detection_assets.pipeline.training import Training
 from detection_assets.release.model import TrainedModel
 from detection_assets.settings.card import Calibration, ModelCard
 from detection_assets.settings.models import ModelSettings
+from detection_assets.stages.diff import DiffVersions, Side
 from detection_assets.stages.evaluation import JUDGED_SPLITS, Evaluation, Predict, Predictions, Score
 from detection_assets.stages.export import Export, ExportFacts, TraceGraph
 from detection_assets.stages.reports import PAGE_FILE, Rival, WriteReport
 from detection_assets.stages.training import AssembleEnsemble, Recipe, Targets
 from detection_assets.state.history import History
+from detection_assets.state.pictures import Pictures
 from detection_assets.state.registry import Registry, Release
+from detection_assets.state.snapshots import Snapshots
 from detection_assets.store.atomic import copy_file, discard
 from detection_assets.store.stage import Artifact, Facts, Placement, RankChannel
 from detection_assets.training.cell_grid import CellGrid
@@ -72,11 +76,13 @@ class ModelPipeline:
             members = {name: ModelPipeline(self.dataset, name).predictions() for name in self.settings.members}
             stage = AssembleEnsemble(members, data.subset("val", "labels"))
             discard(self.live_epochs)  # of a network that once had this name
-            return TrainedModel.of(self.dataset.cache.build(f"{self.name}/model", stage))
-        settings = settings or self.settings
-        placement = Placement(settings.device, settings.devices, channel, self.live_epochs)
-        model = Training(self.dataset, self.name, settings, data).model(placement, force=force)
-        copy_file(model.folder / "epochs.parquet", self.live_epochs)
+            model = TrainedModel.of(self.dataset.cache.build(f"{self.name}/model", stage))
+        else:
+            settings = settings or self.settings
+            placement = Placement(settings.device, settings.devices, channel, self.live_epochs)
+            model = Training(self.dataset, self.name, settings, data).model(placement, force=force)
+            copy_file(model.folder / "epochs.parquet", self.live_epochs)
+        Snapshots(self.dataset.state).keep(model.version, data)
         return model
 
     def current_model(self) -> TrainedModel:
@@ -143,7 +149,7 @@ class ModelPipeline:
                 evaluation=evaluation,
                 verdicts=verdicts,
                 overrides=self.overrides(evaluation.model),
-                rival=self._rival(evaluation.model, lineage),
+                rival=self._rival(evaluation, lineage),
             )
             artifact = self.dataset.cache.build(self._asset("report"), stage)
             page = artifact.folder / PAGE_FILE
@@ -196,17 +202,27 @@ class ModelPipeline:
         searched = {"search", *(model.provenance.search.winner if model.provenance.search else ())}
         return {name: used[name] for name in asked if name not in searched and used[name] != asked[name]}
 
-    def _rival(self, model: TrainedModel, lineage: list[Release]) -> Rival | None:
+    def _rival(self, evaluation: Evaluation, lineage: list[Release]) -> Rival | None:
         """The champion; or if this model is the champion, the one that it replaced."""
+        model = evaluation.model
         registry = Registry(self.dataset.state)
         others = [release for release in lineage if release.version != model.version]
         if not others:
             return None
         rival = others[-1]
         title = f"the {'champion' if rival == lineage[-1] else 'former champion'} ({rival.model} {rival.version})"
+        theirs = None
         with suppress(DamagedError):
-            return Rival(title, self.predict(CHAMPION_PREDICTIONS, registry.open(rival).model))
-        return Rival(title, None)
+            theirs = self.predict(CHAMPION_PREDICTIONS, registry.open(rival).model)
+        snapshots = Snapshots(self.dataset.state)
+        old = Side(snapshots.files(rival.version), theirs)
+        new = Side(snapshots.files(model.version), evaluation.predictions)
+        return Rival(title, build_diff(self.dataset, self._asset("diff"), old, new), is_damaged=not theirs)
+
+
+def build_diff(dataset: DatasetPipeline, asset: str, old: Side, new: Side) -> Artifact[Diff]:
+    val = dataset.splits().subset("val", "labels")
+    return dataset.cache.build(asset, DiffVersions(old, new, val, Pictures(dataset.state).snapshot()))
 
 
 def build_export(

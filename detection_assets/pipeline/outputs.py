@@ -1,4 +1,4 @@
-"""The steps that write for people and other programs: the leaderboard, submissions and suggestions."""
+"""The steps that write for people and other programs: the leaderboard and submissions."""
 
 from pathlib import Path
 
@@ -9,30 +9,32 @@ from detection_assets.errors import UserError
 from detection_assets.formats import rle_csv
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
-from detection_assets.stages.ingest import Photos
+from detection_assets.stages.evaluation import Evaluation
 from detection_assets.stages.reports import PAGE_FILE, SUMMARY_FILE, LeaderboardFacts, WriteLeaderboard
 from detection_assets.stages.unlabelled import (
     SUBMISSION_FILE,
     LabelForm,
     SubmissionFacts,
-    Suggest,
-    SuggestionFacts,
     WriteSubmission,
 )
 from detection_assets.state.history import History
-from detection_assets.state.registry import Registry
 from detection_assets.store.atomic import copy_file, discard
 from detection_assets.store.files import HashedFile
 from detection_assets.store.stage import Artifact, Placement
 
 
-def leaderboard(dataset: DatasetPipeline) -> tuple[Artifact[LeaderboardFacts], Path]:
-    """Of the models that have metrics. Its markdown summary stands beside the page."""
+def measured(dataset: DatasetPipeline) -> dict[str, Evaluation]:
+    """The models that have metrics, the best on val first."""
     models = [ModelPipeline(dataset, name) for name in dataset.settings.models]
     evaluations = {model.name: model.metrics() for model in models if model.was_built("metrics")}
     if not evaluations:
-        raise UserError(f"No model of {dataset.name} has metrics yet. Materialise '*{dataset.name}/leaderboard'.")
-    stage = WriteLeaderboard(dataset.name, evaluations, History(dataset.state).metrics())
+        raise UserError(f"No model of {dataset.name} has metrics yet. Run `detection-assets run {dataset.name}`.")
+    return dict(sorted(evaluations.items(), key=lambda item: -item[1].val_ap))
+
+
+def leaderboard(dataset: DatasetPipeline) -> tuple[Artifact[LeaderboardFacts], Path]:
+    """Of the models that have metrics. Its markdown summary stands beside the page."""
+    stage = WriteLeaderboard(dataset.name, measured(dataset), History(dataset.state).metrics())
     artifact = dataset.cache.build("leaderboard", stage)
     dataset.publish(artifact.folder / SUMMARY_FILE, "leaderboard.md")
     return artifact, dataset.publish(artifact.folder / PAGE_FILE, "leaderboard.html")
@@ -65,26 +67,11 @@ def submission(model: ModelPipeline) -> tuple[Artifact[SubmissionFacts], Path]:
     return artifact, target
 
 
-def suggestions(dataset: DatasetPipeline) -> Artifact[SuggestionFacts] | None:
-    """None while there is no champion."""
-    registry = Registry(dataset.state)
-    if not (champion := registry.champion()):
-        dataset.cache.forget("suggestions")
-        return None
-    stage = Suggest(
-        bundle=registry.open(champion),
-        images=dataset.scan_unlabelled(),
-        labelled=Photos(dataset.masks()),
-        same_bytes_only=dataset.settings.duplicates == "identical",
-    )
-    return dataset.cache.build("suggestions", stage)
-
-
 def _sample_submission(dataset: DatasetPipeline, images: pd.DataFrame) -> HashedFile | None:
     """The one for these images, in their folder or beside it or the labels. Each stage of a competition has its own."""
     unlabelled = dataset.settings.unlabelled
     assert unlabelled
-    folders = [unlabelled, unlabelled.parent, Path(dataset.listed_files().facts.root)]
+    folders = [unlabelled, unlabelled.parent, Path(dataset.sources[0].listed_files().facts.root)]
     stems = set(map(photo_key, images.path))
     for path in (path for folder in folders for path in sorted(folder.glob("*sample_submission*.csv"))):
         header, columns, rows = rle_csv.table(str(path))

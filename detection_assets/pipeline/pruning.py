@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from detection_assets.errors import DamagedError
 from detection_assets.pipeline.dataset import DatasetPipeline
+from detection_assets.pipeline.sources import SOURCE_PREFIX
 from detection_assets.stages.training import TargetFacts
-from detection_assets.store.atomic import DRAFT_PREFIX, discard
+from detection_assets.store.atomic import DRAFT_PREFIX, discard, withdraw
 from detection_assets.training.image_cache import SHARDS, prune_shards
 
 _DRAFT_LIFE_SECONDS = 86_400
@@ -21,6 +22,10 @@ def prune(dataset: DatasetPipeline) -> int:
         if cache.was_built(f"{name}/targets"):
             with suppress(DamagedError):
                 framings.add(cache.current(f"{name}/targets", TargetFacts).facts.framing)
+    parts = {source.cache.part for source in dataset.sources}
+    for folder in [*cache.home().glob(f"{SOURCE_PREFIX}*"), *cache.memos.glob(f"{SOURCE_PREFIX}*")]:
+        if folder.name not in parts:
+            withdraw(folder)
     live_hashes = set(data.splits.table("images", ["content_hash"]).content_hash.tolist())
     removed = cache.prune() + prune_shards(cache.memos / SHARDS, framings, live_hashes)
     for folder in cache.memos.glob("shards*"):

@@ -66,14 +66,15 @@ def last_measured(pipeline: ModelPipeline) -> tuple[Artifact[MetricFacts], Train
     raise DamagedError(f"The weights of {pipeline.key} are missing or damaged. Materialise '*{pipeline.key}/metrics'.")
 
 
-def _version(dataset: DatasetPipeline, name: str) -> Served:
-    registry = Registry(dataset.state)
-    history = History(dataset.state)
-    releases = [release for release in reversed(registry.releases()) if release.bundle]
-    if release := next((release for release in releases if release.bundle == name), None):
-        return _released(registry, release)
-    kept = {(model, each.version): each for model in dataset.settings.models for each in _kept(dataset, model)}
-    known = dict.fromkeys([*((release.model, release.version) for release in releases), *kept, *history.versions()])
+def version_called(dataset: DatasetPipeline, name: str) -> tuple[str, str]:
+    """The model and the version that a name stands for, even if its weights have gone."""
+    releases = [release for release in reversed(Registry(dataset.state).releases()) if release.bundle]
+    if name == "champion" or name in dataset.settings.models or any(release.bundle == name for release in releases):
+        found = served(dataset, name)
+        return found.model, found.version
+    kept = [(model, each.version) for model in dataset.settings.models for each in _kept(dataset, model)]
+    measured = History(dataset.state).versions()
+    known = dict.fromkeys([*((release.model, release.version) for release in releases), *kept, *measured])
     fitting = [key for key in known if _is_called(name, *key)]
     if len({version for _, version in fitting}) > 1:
         raise UserError(f"{name!r} could be {' or '.join(' '.join(key) for key in fitting)}. Give more of it.")
@@ -82,14 +83,22 @@ def _version(dataset: DatasetPipeline, name: str) -> Served:
             f"{dataset.name} has no model or version {name!r}; its models are {', '.join(dataset.settings.models)}. "
             f"`detection-assets status {dataset.name}` lists the versions."
         )
-    model, version = fitting[0]
+    return fitting[0]
+
+
+def _version(dataset: DatasetPipeline, name: str) -> Served:
+    registry = Registry(dataset.state)
+    releases = [release for release in reversed(registry.releases()) if release.bundle]
+    if release := next((release for release in releases if release.bundle == name), None):
+        return _released(registry, release)
+    model, version = version_called(dataset, name)
     if release := next((release for release in releases if release.version == version), None):
         return _released(registry, release)
-    if (model, version) not in kept:
+    if not (kept := next((each for each in _kept(dataset, model) if each.version == version), None)):
         raise UserError(f"{model} {version} was never in service, and its weights have been pruned from the cache.")
-    if (metrics := history.metrics_of(model, version)) is None:
+    if (metrics := History(dataset.state).metrics_of(model, version)) is None:
         raise UserError(f"{model} {version} has no thresholds yet. Run `detection-assets run {dataset.name}`.")
-    return _cached(dataset, model, kept[model, version], _thresholds(metrics))
+    return _cached(dataset, model, kept, _thresholds(metrics))
 
 
 def _is_called(name: str, model: str, version: str) -> bool:

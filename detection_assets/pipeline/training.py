@@ -98,13 +98,13 @@ class Training:
     def _request(self, *, afresh: bool = False) -> Request:
         if self.settings.start_from:
             check_start(self.settings)
-        train = self.data.subset("train", "anonymous")
+        train = self.dataset.train_subset(self.data)
         chooses = isinstance(self.settings, AutoSettings)
         survey = survey_for(self.dataset, self.name, train, afresh=afresh) if chooses else None
         return Request(train, self.data.subset("val", "anonymous"), Recipe.of(self.settings.for_training()), survey)
 
     def _targets(self, settings: ModelSettings) -> Targets:
-        train = self.data.subset("train", "anonymous")
+        train = self.dataset.train_subset(self.data)
         stage = BuildTargets(train, Recipe.of(settings.for_targets()))
         return Targets(self.dataset.cache.build(f"{self.name}/targets", stage), train)
 

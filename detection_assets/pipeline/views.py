@@ -9,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from detection_assets.errors import DamagedError
+from detection_assets.pipeline.dataset import BOX_MASKS
 from detection_assets.project import DatasetSettings, Project
 from detection_assets.state.folder import State
 from detection_assets.state.registry import Registry
@@ -29,13 +30,16 @@ _VIEWS = {
     "epochs": (_MODEL, tables.EPOCHS),
     "predictions": (_MODEL, tables.PREDICTIONS),
     "metrics": (_MODEL, tables.METRICS),
+    "source_metrics": (_MODEL, tables.SOURCE_METRICS),
     "metric_history": (_MODEL, tables.METRIC_HISTORY),
     "releases": (_DATASET, tables.RELEASES),
     "suggestions": (_DATASET, tables.SUGGESTIONS),
+    "suspects": (_DATASET, tables.SUSPECTS),
+    "model_masks": (_DATASET, tables.MODEL_MASKS),
 }
 
 
-class _Source(NamedTuple):
+class _Rows(NamedTuple):
     """Some of a view's rows."""
 
     view: str
@@ -46,20 +50,20 @@ class _Source(NamedTuple):
 def connect(project: Project, *, skip_damaged: bool = False) -> duckdb.DuckDBPyConnection:
     """An in-memory database with every view. Querying one that rests on a damaged table fails, and says why."""
     store = Store(project.output)
-    sources = [source for name, settings in project.datasets.items() for source in _sources(store, name, settings)]
+    parts = [part for name, settings in project.datasets.items() for part in _parts(store, name, settings)]
     for path in sorted((store.root / "history").glob("*/*/[!.]*.parquet")):
-        sources.append(_Source("metric_history", list(path.parts[-3:-1]), path))
+        parts.append(_Rows("metric_history", list(path.parts[-3:-1]), path))
     connection = duckdb.connect()
     for view, (owners, schema) in _VIEWS.items():
         relation = connection.from_arrow(
             pa.schema([*((owner, pa.string()) for owner in owners), *schema]).empty_table()
         )
-        for source in (source for source in sources if source.view == view):
+        for part in (part for part in parts if part.view == view):
             try:
-                relation = relation.union(_relation(connection, source, schema))
+                relation = relation.union(_relation(connection, part, schema))
             except DamagedError as error:
                 if skip_damaged:
-                    logger.warning(f"The `{view}` table lacks the rows of {'/'.join(source.owners)}: {error}")
+                    logger.warning(f"The `{view}` table lacks the rows of {'/'.join(part.owners)}: {error}")
                 else:
                     failure = duckdb.FunctionExpression("error", duckdb.ConstantExpression(str(error)))
                     nulls = [duckdb.ConstantExpression(None)] * len(relation.columns)
@@ -83,25 +87,25 @@ def write_catalog(project: Project) -> tuple[Path, dict[str, int]]:
     return target, row_counts
 
 
-def _relation(connection: duckdb.DuckDBPyConnection, source: _Source, schema: pa.Schema) -> duckdb.DuckDBPyRelation:
+def _relation(connection: duckdb.DuckDBPyConnection, part: _Rows, schema: pa.Schema) -> duckdb.DuckDBPyRelation:
     """A column that an earlier release did not write is null."""
-    if isinstance(source.rows, DamagedError):
-        raise source.rows
-    if isinstance(source.rows, Path):
+    if isinstance(part.rows, DamagedError):
+        raise part.rows
+    if isinstance(part.rows, Path):
         # DuckDB takes a path as a glob pattern.
-        literal = "".join(f"[{letter}]" if letter in "[*?" else letter for letter in str(source.rows))
+        literal = "".join(f"[{letter}]" if letter in "[*?" else letter for letter in str(part.rows))
         try:
             rows = connection.read_parquet(literal, hive_partitioning=False)
         except duckdb.Error:
-            raise DamagedError(f"{source.rows} is damaged.") from None
+            raise DamagedError(f"{part.rows} is damaged.") from None
     else:
-        rows = connection.from_arrow(source.rows)
+        rows = connection.from_arrow(part.rows)
     null = duckdb.ConstantExpression(None)
     columns = [duckdb.ColumnExpression(name) if name in rows.columns else null for name in schema.names]
-    return rows.select(*map(duckdb.ConstantExpression, source.owners), *columns)
+    return rows.select(*map(duckdb.ConstantExpression, part.owners), *columns)
 
 
-def _sources(store: Store, dataset: str, settings: DatasetSettings) -> Iterator[_Source]:
+def _parts(store: Store, dataset: str, settings: DatasetSettings) -> Iterator[_Rows]:
     cache = Cache(store, dataset)
 
     def current(name: str) -> Artifact[Facts] | DamagedError | None:
@@ -110,10 +114,11 @@ def _sources(store: Store, dataset: str, settings: DatasetSettings) -> Iterator[
         except DamagedError as error:
             return error
 
-    def table(view: str, artifact: Artifact[Facts] | DamagedError | None, *model: str) -> Iterator[_Source]:
-        if artifact:
-            rows = artifact.folder / f"{view}.parquet" if isinstance(artifact, Artifact) else artifact
-            yield _Source(view, [dataset, *model], rows)
+    def table(view: str, artifact: Artifact[Facts] | DamagedError | None, *model: str) -> Iterator[_Rows]:
+        if isinstance(artifact, DamagedError):
+            yield _Rows(view, [dataset, *model], artifact)
+        elif artifact and (path := artifact.folder / f"{view}.parquet").exists():  # an earlier release had fewer
+            yield _Rows(view, [dataset, *model], path)
 
     annotations = current("annotations")
     masks = current("masks")
@@ -124,19 +129,23 @@ def _sources(store: Store, dataset: str, settings: DatasetSettings) -> Iterator[
     yield from table("instances", masks)
     # Each stage carries on its parent's problems.
     yield from table("problems", annotations if _is_outdated(masks, annotations) else splits or masks or annotations)
+    yield from table("model_masks", current(BOX_MASKS))
+    yield from table("suspects", current("suspects"))
     if settings.unlabelled:
         yield from table("suggestions", current("suggestions"))
     for model in settings.models:
         yield from table("predictions", current(f"{model}/predictions"), model)
-        yield from table("metrics", current(f"{model}/metrics"), model)
+        metrics = current(f"{model}/metrics")
+        yield from table("metrics", metrics, model)
+        yield from table("source_metrics", metrics, model)
         if (epochs := cache.home(f"{model}/model") / "epochs.parquet").exists():
-            yield _Source("epochs", [dataset, model], epochs)
+            yield _Rows("epochs", [dataset, model], epochs)
     try:
-        yield _Source(
+        yield _Rows(
             "releases", [dataset], tables.from_rows(Registry(State(store, dataset)).releases(), tables.RELEASES)
         )
     except DamagedError as error:
-        yield _Source("releases", [dataset], error)
+        yield _Rows("releases", [dataset], error)
 
 
 def _is_outdated(child: Artifact[Facts] | DamagedError | None, parent: Artifact[Facts] | DamagedError | None) -> bool:

@@ -27,7 +27,7 @@ class Bundle:
 
     def identity(self) -> Any:
         served = {name: held for name, held in self.model.file_hashes.items() if name.endswith((CARD_FILE, ONNX_FILE))}
-        return [self.model.identity(), served]
+        return [self.model.identity(), served, self.calibration.score_thresholds]
 
     def copy_to(self, folder: Path, calibration: Calibration) -> None:
         ignored = shutil.ignore_patterns(".*", MANIFEST, FACTS_FILE)

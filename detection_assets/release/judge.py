@@ -8,7 +8,7 @@ from detection_assets.evaluation.matching import match
 
 ALPHA = 0.025  # one-sided, shared among the challengers
 EARLIER_CHALLENGERS = 9  # at most this many count, or an old champion could never be beaten
-CLASS_ALPHA = 0.05  # shared among the classes
+CLASS_ALPHA = 0.05  # shared among the classes and sources
 
 
 class Judgement(NamedTuple):
@@ -26,7 +26,9 @@ def judge(
     """
     challengers += min(earlier, EARLIER_CHALLENGERS)
     shape: Shape = "mask" if "mask" in challenger.shapes and "mask" in champion.shapes else "box"
-    result = compare(match(challenger, shape), match(champion, shape), resamples)
+    matches = match(challenger, shape), match(champion, shape)
+    comparison = compare(*matches, resamples)
+    result = comparison.overall
     evidence = (
         f"{shape} AP {result.first:.3f} against the champion's {result.second:.3f} "
         f"on {len(challenger.images)} val images "
@@ -34,7 +36,14 @@ def judge(
     )
     if result.p_better >= ALPHA / challengers:
         return Judgement(False, result.difference, f"not shown to be better: {evidence}")
-    if worse := holm(result.p_worse_by_class, CLASS_ALPHA):
+    # A new class or source lifts the mean, which could hide that the old ones were forgotten.
+    parts = dict(comparison.by_class)
+    if 1 < len(old_classes := parts.keys() & set(champion.detections.class_name.unique())) < len(parts):
+        parts["the champion's classes together"] = compare(*matches, resamples, old_classes).overall
+    theirs = champion.by_source()
+    for name, ours in challenger.by_source().items():
+        parts[f"the source {name}"] = compare(match(ours, shape), match(theirs[name], shape), resamples).overall
+    if worse := holm({name: gap.p_worse for name, gap in parts.items() if gap.is_tested}, CLASS_ALPHA):
         return Judgement(False, result.difference, f"significantly worse on {', '.join(worse)}, despite {evidence}")
     return Judgement(True, result.difference, f"better: {evidence}")
 

@@ -115,7 +115,7 @@ class TrainedModel:
         return read_trained_on(self.folder)
 
     @contextmanager
-    def predictor(self, device: str) -> Iterator[Predictor]:
+    def predictor(self, device: str, *, boxes_only: bool = False) -> Iterator[Predictor]:
         """Through PyTorch, on a GPU that nothing else holds.
 
         Callers give `min_score`, since a release's folder has thresholds that are not in a key.
@@ -124,7 +124,9 @@ class TrainedModel:
 
         device = "auto" if device == "cuda" else device  # not every worker has a GPU
         with reserved(choose_hardware(device)):
-            yield Predictor(self.folder, engine="torch", device=device, last_epoch=self.last_epoch)
+            yield Predictor(
+                self.folder, engine="torch", device=device, last_epoch=self.last_epoch, boxes_only=boxes_only
+            )
 
     def copy_to(self, folder: Path) -> None:
         """Write the model alone, without what an artifact or a bundle adds to it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from detection_assets.evaluation.bootstrap import Comparison
+from detection_assets.evaluation.bootstrap import Difference
 from detection_assets.evaluation.scoring import look_up
 from detection_assets.reports import charts
 from detection_assets.reports.pages import duration, figure, markdown_table, markdown_text, render
@@ -19,7 +19,7 @@ class Entry:
     latency_ms: float
     megabytes: float
     seconds: float  # of training
-    against_leader: Comparison | None = None
+    against_leader: Difference | None = None
 
 
 def _row(entry: Entry) -> dict[str, str]:

@@ -1,15 +1,16 @@
 """A detector's report: the verdict first, then where its accuracy goes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from detection_assets.evaluation import analysis, coco
-from detection_assets.evaluation.bootstrap import Comparison
+from detection_assets.evaluation import analysis, coco, suspects
+from detection_assets.evaluation.bootstrap import Difference
+from detection_assets.evaluation.diff import Diff
 from detection_assets.evaluation.gate import Verdict
 from detection_assets.evaluation.scoring import Scoring, look_up
 from detection_assets.evaluation.thresholds import operating_points
@@ -47,10 +48,13 @@ class ReportInputs:
     provenance: Mapping[str, Any] = field(default_factory=dict)
     verdicts: Sequence[Verdict] = ()
     rival: str = ""  # what it is compared with
-    comparison: Comparison | None = None
+    comparison: Difference | None = None
     notes: Sequence[str] = ()
     search: SearchResult | None = None
     choice: Choice | None = None
+    diff: Diff | None = None  # from the rival
+    source_metrics: pd.DataFrame | None = None
+    lists_suspects: bool = False  # a dataset has a page of its own for them
 
 
 class _Tile(NamedTuple):
@@ -89,7 +93,7 @@ def model_report(inputs: ReportInputs) -> str:
     errors = analysis.error_costs(scoring)
     costs = sorted([*errors, analysis.looseness(scoring)], key=lambda cost: -cost.ap)[:3]
     attribute_f1s = metrics[metrics.metric == "attribute_f1"].dropna(subset="class_name").sort_values("value")
-    suspects = _suspects(inputs.scorings)
+    doubted = _suspects(scoring) if inputs.lists_suspects else pd.DataFrame()
 
     points = operating_points(scoring.matches("box"), scoring.score_thresholds or dict.fromkeys(eval_set.classes, 0.0))
     points = points[(points.objects > 0) | (points.false_alarms > 0)]
@@ -115,11 +119,13 @@ def model_report(inputs: ReportInputs) -> str:
         charts=all_charts,
         legend=legend(eval_set.classes, points.index),
         galleries=_galleries(scoring),
-        suspects=suspects.to_dict("records"),
+        sources=_source_rows(inputs.source_metrics, inputs.scorings),
+        worse_cards=_worse_cards(inputs.diff, inputs.scorings),
+        suspects=doubted.to_dict("records"),
         suspect_cards=[
-            _card(inputs.scorings[row.split], row.image, row.finding, suspects.iloc[[position]])
-            for position, row in enumerate(suspects[:_GALLERY].itertuples())
-            if _has_photos(inputs.scorings[row.split])
+            _card(scoring, row.image, row.finding, doubted.iloc[[position]])
+            for position, row in enumerate(doubted[:_GALLERY].itertuples())
+            if _has_photos(scoring)
         ],
     )
 
@@ -270,17 +276,32 @@ def _galleries(scoring: Scoring) -> dict[str, list[dict[str, Any]]]:
     }
 
 
-def _suspects(scorings: Mapping[str, Scoring]) -> pd.DataFrame:
-    tables = []
-    for split, scoring in scorings.items():
-        suspects = analysis.suspects(scoring)[:_SUSPECTS]
-        images = scoring.eval_set.images
-        findings = [
-            f"labelled {row.labelled_as}, but looks like {row.class_name}"
-            if row.kind == "wrong class"
-            else f"an unlabelled {row.class_name}?"
-            for row in suspects.itertuples()
-        ]
-        files = [os.path.basename(name) for name in images.path.fillna(images.image_id).iloc[suspects.image]]
-        tables.append(suspects.assign(split=split, finding=findings, file=files))
-    return pd.concat(tables).sort_values(["suspicion", "score"], ascending=False)[:_SUSPECTS]
+def _suspects(scoring: Scoring) -> pd.DataFrame:
+    found = pd.concat([suspects.contradicted_labels(scoring), suspects.unlabelled_detections(scoring)])
+    found = found.nlargest(_SUSPECTS, "suspicion")
+    return found.assign(
+        image=pd.Index(scoring.eval_set.images.image_id).get_indexer(found.image_id),
+        finding=[suspects.described(row) for _, row in found.iterrows()],
+    )
+
+
+def _source_rows(metrics: pd.DataFrame | None, splits: Collection[str]) -> list[_ProtocolRow]:
+    """Each source's box AP, by split."""
+    return [
+        _ProtocolRow(source, [look_up(own[own.split == split], "coco_box_ap") for split in splits])
+        for source, own in (() if metrics is None else metrics.groupby("source", sort=False))
+    ]
+
+
+def _worse_cards(diff: Diff | None, scorings: Mapping[str, Scoring]) -> list[dict[str, Any]]:
+    if not (diff and diff.accuracy):
+        return []
+    images = pd.Index(scorings["val"].eval_set.images.image_id)
+    return [
+        _card(
+            scorings["val"],
+            images.get_loc(image.image_id),
+            "missed {} to {}, false alarms {} to {}".format(*image.missed, *image.false_alarms),
+        )
+        for image in diff.accuracy.worst[:_GALLERY]
+    ]

@@ -1,11 +1,14 @@
 """A dataset's report: what is in it, and what is wrong with it."""
 
+import os
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
+from detection_assets.datasets.masks import SourceFacts
 from detection_assets.datasets.profile import Profile, profile
 from detection_assets.reports import charts
 from detection_assets.reports.pages import card, legend, render
@@ -16,11 +19,13 @@ _PROBLEMS = 2000
 _GALLERY = 12
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
+    """Where a source comes from."""
+
+    name: str
     format: str
     root: str
-    origin: str  # a phrase that follows "labels"
-    synthetic: bool
+    place: str | None  # None for the synthetic demo
 
 
 def problem_summary(problems: pd.DataFrame) -> pd.DataFrame:
@@ -32,16 +37,25 @@ def problem_summary(problems: pd.DataFrame) -> pd.DataFrame:
     return summary.reset_index().sort_values("action", key=lambda actions: actions.map(order), kind="stable")
 
 
-def profile_report(name: str, dataset: Dataset, problems: pd.DataFrame, source: Source, version: str) -> str:
+def profile_report(
+    name: str,
+    dataset: Dataset,
+    problems: pd.DataFrame,
+    origins: Sequence[Origin],
+    sources: Mapping[str, SourceFacts],
+    version: str,
+) -> str:
     figures = profile(dataset)
     summary = problem_summary(problems)
     # Each kind gets an equal share of the list, so that a flood of one cannot hide another.
     listed = problems.groupby("kind").head(_PROBLEMS // max(1, len(summary)))
-    listed = listed.assign(file=listed.file.str.removeprefix(source.root + "/"), message=listed.message.str[:400])
+    root = os.path.commonpath([origin.root for origin in origins])
+    listed = listed.assign(file=listed.file.str.removeprefix(root + "/"), message=listed.message.str[:400])
     return render(
         "profile.html",
         name=name,
-        source=source,
+        origins=origins,
+        sources=sources,
         version=version,
         dataset=dataset,
         figures=figures,
@@ -85,6 +99,7 @@ def _charts(figures: Profile) -> dict[str, charts.Chart]:
     centres = (np.arange(20) + 0.5) / 20
     by_title = {
         "Objects by class": balance(figures.classes),
+        "Objects by source": balance(figures.classes_by_source) if len(figures.sources) > 1 else None,
         "Objects by attribute": balance(figures.attributes) if len(figures.attributes) else None,
         "Objects an image": distribution(figures.objects_an_image, "Objects", "Share of images"),
         "Box size": distribution(figures.sides, "√area / the image's longer side", "Share of objects", log_x=True),

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -27,7 +28,14 @@ def _anchor(path: Path, info: ValidationInfo) -> Path:
     return (Path(info.context or ".") / path.expanduser()).resolve()
 
 
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", name):
+        raise ValueError("a name is ASCII letters and digits, joined by single `_` or `-`")
+    return name
+
+
 Location = Annotated[Path, AfterValidator(_anchor)]
+Name = Annotated[str, AfterValidator(_check_name)]
 
 
 def from_environment(value: str) -> str:

@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from detection_assets.settings.base import Location, Settings
+from detection_assets.settings.base import Location, Name, Settings
+
+DEMO = "demo"  # no format of its own: it asks for the synthetic dataset
 
 MissingLabels = Literal["set_aside", "background"]
 Competition = Literal["imaterialist2019", "imaterialist2020", "none"]
@@ -40,7 +42,10 @@ class ListingSettings(Settings):
     source: PublicSource | None = None
     format: str | None = None
     images: _Place | None = None
-    unlabelled: Location | None = None
+
+    @property
+    def origins(self) -> int:
+        return [bool(self.path), bool(self.source), self.format == DEMO].count(True)
 
 
 class LabelSettings(Settings):
@@ -58,6 +63,7 @@ class DecodingSettings(Settings):
     rle_order: Literal["column", "row"] | None = None
     size_mismatch: Literal["set_aside", "rescale", "ignore"] = "set_aside"
     rename_classes: dict[str, str] = {}
+    classes: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(_listed)] = None
     box_format: BoxFormat | None = None
     crowds: Literal["objects", "ignore"] | None = None
     plausible: Annotated[list[Oddity], BeforeValidator(_listed)] = []
@@ -66,7 +72,22 @@ class DecodingSettings(Settings):
 class ReadingSettings(DecodingSettings, LabelSettings, ListingSettings):
     """All that it takes to read a dataset."""
 
+    unlabelled: Location | None = None
     competition: Competition | None = None
+
+
+class SourceSettings(DecodingSettings, LabelSettings, ListingSettings):
+    """One of a dataset's `sources`."""
+
+    name: Name | None = None
+    split: Literal["train", "val", "test"] | None = None
+    masks_from_boxes: bool = False
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.origins != 1:
+            raise ValueError("give exactly one of `path`, `source` and `format: demo`")
+        return self
 
 
 class SplitSettings(Settings):

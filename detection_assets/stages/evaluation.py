@@ -8,7 +8,7 @@ import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.evaluation.eval_set import EvalSet
-from detection_assets.evaluation.scoring import Scoring
+from detection_assets.evaluation.scoring import Scoring, look_up
 from detection_assets.evaluation.thresholds import choose_thresholds
 from detection_assets.inference.predictor import Predictor
 from detection_assets.release.model import TrainedModel
@@ -86,6 +86,8 @@ class MetricFacts(Facts):
 
 @dataclass(frozen=True)
 class Score(Stage[MetricFacts]):
+    revision = 2
+
     predictions: Predictions
     val: Subset
     test: Subset
@@ -102,6 +104,13 @@ class Score(Stage[MetricFacts]):
             scorings["test"] = Scoring(test, thresholds)
         metrics = [scoring.table(self.iou_thresholds).assign(split=split) for split, scoring in scorings.items()]
         tables.write_table(work.folder / "metrics.parquet", pd.concat(metrics), tables.METRICS)
+        by_source = [
+            Scoring(part, thresholds).table(self.iou_thresholds).assign(split=split, source=source)
+            for split, scoring in scorings.items()
+            for source, part in scoring.eval_set.by_source().items()
+        ]
+        source_metrics = pd.concat(by_source) if by_source else pd.DataFrame()
+        tables.write_table(work.folder / "source_metrics.parquet", source_metrics, tables.SOURCE_METRICS)
         return MetricFacts(
             model=self.predictions.model.version,
             score_thresholds=thresholds,
@@ -129,6 +138,10 @@ class Evaluation:
 
     def table(self) -> pd.DataFrame:
         return self.artifact.table("metrics")
+
+    @property
+    def val_ap(self) -> float:
+        return look_up(self.table().query("split == 'val'"), "coco_box_ap") or 0
 
 
 def median_latency_ms(predictor: Predictor, images: pd.DataFrame, *, min_score: float | None) -> float:

@@ -46,13 +46,16 @@ class Unpack(Stage[Facts]):
         return Facts()
 
 
-class FileFacts(Facts):
+class FileCounts(Facts):
     format: str
+    photos: int
+    label_files: int
+
+
+class FileFacts(FileCounts):
     reader_revision: int = 1
     root: str
     image_root: str
-    photos: int
-    label_files: int
     unread: dict[str, str] = {}  # as `unread_media` gives them
 
 
@@ -113,10 +116,11 @@ class MaskFacts(DecodedFacts):
 
 @dataclass(frozen=True)
 class DecodeMasks(Stage[MaskFacts]):
-    revision = 2
+    revision = 3
 
     annotations: Artifact[AnnotationFacts]
     settings: DecodingSettings
+    source: str  # its name
 
     def run(self, work: Workspace) -> MaskFacts:
         photos = self.annotations.table("photos")
@@ -126,7 +130,13 @@ class DecodeMasks(Stage[MaskFacts]):
         by_hash = memo.map(inspect_image, {content: HashedFile(path, content) for path, content in hashes.items()})
         headers = {path: by_hash[content] for path, content in hashes.items()}
         facts = decode_labels(
-            self.annotations.folder, self.annotations.facts, headers, self.settings, work.folder, content_hashes=hashes
+            self.annotations.folder,
+            self.annotations.facts,
+            headers,
+            self.settings,
+            work.folder,
+            content_hashes=hashes,
+            source=self.source,
         )
         usable = tables.read_table(work.folder / "images.parquet", ["content_hash"]).content_hash
         return MaskFacts(**dict(facts), images_opened=memo.misses, photos_digest=fingerprint(sorted(set(usable))))
@@ -136,13 +146,14 @@ class DecodeMasks(Stage[MaskFacts]):
 class Photos:
     """A dataset's usable photos as an input: their contents, whatever their names, order and labels."""
 
-    masks: Artifact[MaskFacts]
+    sources: list[Artifact[MaskFacts]]
 
-    def identity(self) -> str:
-        return self.masks.facts.photos_digest
+    def identity(self) -> list[str]:
+        return [masks.facts.photos_digest for masks in self.sources]
 
     def files(self) -> dict[str, HashedFile]:
         """One file for each content hash, in the hashes' order."""
-        images = self.masks.table("images", ["content_hash", "path"]).sort_values("content_hash")
+        images = pd.concat(masks.table("images", ["content_hash", "path"]) for masks in self.sources)
+        images = images.sort_values("content_hash")
         pairs = zip(images.content_hash.tolist(), images.path.tolist(), strict=True)
         return {content_hash: HashedFile(path, content_hash) for content_hash, path in pairs}

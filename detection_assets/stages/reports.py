@@ -7,25 +7,26 @@ from typing import Any
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.evaluation.bootstrap import Comparison, compare
+from detection_assets.evaluation.bootstrap import Difference, compare
+from detection_assets.evaluation.diff import Diff
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.gate import Verdict
 from detection_assets.evaluation.matching import match
-from detection_assets.evaluation.scoring import RESAMPLES, Scoring, look_up
+from detection_assets.evaluation.scoring import RESAMPLES, Scoring
 from detection_assets.inference.predictor import WEIGHTS_FILE
 from detection_assets.release.model import TrainedModel
 from detection_assets.reports import drawing
 from detection_assets.reports.leaderboard import Entry, leaderboard
 from detection_assets.reports.model_report import ReportInputs, model_report
 from detection_assets.reports.pages import duration
-from detection_assets.reports.profile_report import Source, profile_report
+from detection_assets.reports.profile_report import Origin, profile_report
 from detection_assets.settings.card import EnsembleCard
 from detection_assets.stages.evaluation import Evaluation, Predictions
 from detection_assets.stages.subsets import SplitDataset
 from detection_assets.stages.training import PREVIEW_FILE
 from detection_assets.store import tables
 from detection_assets.store.files import HashedFile
-from detection_assets.store.stage import Facts, Stage, Workspace
+from detection_assets.store.stage import Artifact, Facts, Stage, Workspace
 
 PAGE_FILE = "page.html"
 SUMMARY_FILE = "summary.md"
@@ -36,18 +37,21 @@ class Described:
     """A dataset, with what its pages say of where it came from."""
 
     data: SplitDataset  # whole, since a page shows names and paths
-    source: Source
+    origins: list[Origin]
 
 
 @dataclass(frozen=True)
 class WriteProfile(Stage[Facts]):
+    revision = 2
+
     title: str
     dataset: Described
 
     def run(self, work: Workspace) -> Facts:
         dataset = self.dataset.data.load()
         splits = self.dataset.data.splits
-        page = profile_report(self.title, dataset, splits.table("problems"), self.dataset.source, splits.key)
+        sources = self.dataset.data.masks.facts.sources
+        page = profile_report(self.title, dataset, splits.table("problems"), self.dataset.origins, sources, splits.key)
         (work.folder / PAGE_FILE).write_text(page, encoding="utf-8")
         (work.folder / PREVIEW_FILE).write_bytes(drawing.preview(dataset.images, dataset.instances, dataset.classes))
         return Facts()
@@ -58,11 +62,14 @@ class Rival:
     """The champion that a report compares its model with."""
 
     title: str
-    predictions: Predictions | None  # on val; None if its release is damaged
+    diff: Artifact[Diff]  # from it to the model
+    is_damaged: bool = False
 
 
 @dataclass(frozen=True)
 class WriteReport(Stage[Facts]):
+    revision = 2
+
     title: str
     dataset: Described
     evaluation: Evaluation
@@ -79,9 +86,8 @@ class WriteReport(Stage[Facts]):
         scorings = {
             split: Scoring(eval_set, thresholds) for split, eval_set in eval_sets.items() if not eval_set.ignored.all()
         }
-        comparison = None
-        if self.rival and self.rival.predictions:
-            comparison = _compare(val, predictions, self.rival.predictions)
+        diff = self.rival.diff.facts if self.rival else None
+        comparison = diff.accuracy.overall if diff and diff.accuracy else None
         inputs = ReportInputs(
             title=self.title,
             scorings=scorings,
@@ -89,8 +95,10 @@ class WriteReport(Stage[Facts]):
             epochs=tables.read_table(model.folder / "epochs.parquet") if model.provenance.training else None,
             provenance=_provenance(model, self.overrides),
             verdicts=self.verdicts,
-            rival=f"{self.rival.title} on val" if self.rival else "",
+            rival=self.rival.title if self.rival else "",
             comparison=comparison,
+            diff=diff,
+            source_metrics=self.evaluation.artifact.table("source_metrics"),
             notes=self._notes(compared=comparison is not None),
             search=model.provenance.search,
             choice=model.provenance.choice,
@@ -107,7 +115,7 @@ class WriteReport(Stage[Facts]):
         notes = []
         if not self.rival:
             notes.append("There is no earlier champion to compare it with.")
-        elif not self.rival.predictions:
+        elif self.rival.is_damaged:
             notes.append(f"The release of {self.rival.title} is damaged, so the two cannot be compared.")
         elif not compared:
             notes.append(f"It cannot be compared with {self.rival.title}, which has trained on today's val images.")
@@ -119,7 +127,7 @@ class WriteReport(Stage[Facts]):
             )
         if provenance.training and (skipped := provenance.training.skipped_steps):
             notes.append(f"The training skipped {skipped:,} of its steps, whose gradients were not finite.")
-        if self.dataset.source.synthetic:
+        if not all(origin.place for origin in self.dataset.origins):
             notes.append("The demo's images are synthetic, and much easier than photos.")
         return notes
 
@@ -131,13 +139,12 @@ class LeaderboardFacts(Facts):
 @dataclass(frozen=True)
 class WriteLeaderboard(Stage[LeaderboardFacts]):
     title: str
-    evaluations: dict[str, Evaluation]  # by model; all are on the same val split
+    evaluations: dict[str, Evaluation]  # by model, the best first; all are on the same val split
     history: dict[str, list[HashedFile]]  # by model
 
     def run(self, work: Workspace) -> LeaderboardFacts:
         metrics = {name: evaluation.table() for name, evaluation in self.evaluations.items()}
-        val_aps = {name: look_up(rows[rows.split == "val"], "coco_box_ap") or 0 for name, rows in metrics.items()}
-        ranked = sorted(val_aps, key=lambda name: -val_aps[name])
+        ranked = list(self.evaluations)
         leader = self.evaluations[ranked[0]]
         val = leader.val.load()
         entries: list[Entry] = []
@@ -165,12 +172,12 @@ class WriteLeaderboard(Stage[LeaderboardFacts]):
         return LeaderboardFacts(leader=ranked[0])
 
 
-def _compare(dataset: Dataset, first: Predictions, second: Predictions) -> Comparison | None:
+def _compare(dataset: Dataset, first: Predictions, second: Predictions) -> Difference | None:
     """On the images that are new to both. None if those hold no object."""
     shared = first.covered(second.covered(dataset))
     if not shared.has_scored_objects:
         return None
-    return compare(match(EvalSet(shared, first.table())), match(EvalSet(shared, second.table())), RESAMPLES)
+    return compare(match(EvalSet(shared, first.table())), match(EvalSet(shared, second.table())), RESAMPLES).overall
 
 
 def _provenance(model: TrainedModel, overrides: dict[str, Any]) -> dict[str, str]:

@@ -44,7 +44,7 @@ class CopyFacts(Facts):
 class FindCopies(Stage[CopyFacts]):
     """The pairs of photos that are the same picture, or nearly so."""
 
-    revision = 2
+    revision = 3
 
     photos: Photos
     same_bytes_only: bool = False
@@ -60,7 +60,7 @@ class FindCopies(Stage[CopyFacts]):
         else:
             confirmed = same_in_detail([files[content_hash] for content_hash in hashes], matches)
         verdicts = [*zip(matches, confirmed, strict=True), *((match, False) for match in near)]
-        rows = [(hashes[match.first], hashes[match.second], same) for match, same in verdicts]
+        rows = [(hashes[match.first], hashes[match.second], same, match.exif_orientation) for match, same in verdicts]
         tables.write_table(work.folder / "pairs.parquet", tables.from_rows(rows, tables.SIMILAR_PAIRS))
         return CopyFacts(undecodable=sorted(files.keys() - set(hashes)), images_decoded=memo.misses)
 
@@ -91,7 +91,7 @@ class Remembered:
 
 @dataclass(frozen=True)
 class AssignSplits(Stage[SplitFacts]):
-    revision = 2
+    revision = 3
 
     decoded: Decoded
     remembered: Remembered

@@ -21,9 +21,10 @@ View = Literal["images", "labels", "anonymous"]
 # The parts that stages read. Training sees no names and no test split.
 _PARTS: dict[View, tuple[str, ...]] = {
     "anonymous": ("train", "val"),
-    "images": ("val", "test"),
+    "images": ("train", "val", "test"),
     "labels": ("val", "test"),
 }
+_ORIGINS = ["source", "corrected_by"]
 
 
 class SplitFacts(Facts):
@@ -70,13 +71,21 @@ class Subset:
     data: SplitDataset
     split: str
     view: View
+    made_masks: Artifact[Facts] | None = None  # that `SegmentBoxes` made for this very view
 
     def identity(self) -> str:
-        return self.data.splits.facts.digests[f"{self.split}/{self.view}"]
+        digest = self.data.splits.facts.digests[f"{self.split}/{self.view}"]
+        # By key and not by content, which may differ in a pixel between machines
+        return fingerprint(digest, self.made_masks.key) if self.made_masks else digest
 
     def load(self) -> Dataset:
         objects_in = () if self.view == "images" else (self.split,)
-        return _view(self.data.load(objects_in), self.split, self.view)
+        dataset = _view(self.data.load(objects_in), self.split, self.view)
+        if self.made_masks:
+            dataset.instances.loc[self.made_masks.table("rows").row, "rle"] = self.made_masks.table(
+                "model_masks"
+            ).rle.array
+        return dataset
 
     def images(self) -> pd.DataFrame:
         """The same images, without the memory that their objects take."""
@@ -90,7 +99,8 @@ def digests(dataset: Dataset) -> dict[str, str]:
 def labels_fingerprint(split: Dataset) -> str:
     """Of a split's images and labels. Baseline files hold it, so it must never change."""
     images = fingerprint(split.images[["image_id", "content_hash"]])
-    return fingerprint(images, split.instances, pd.factorize(split.images.group)[0].tolist())
+    partial = [split.images[["unknown_classes"]]] if split.unknown(split.classes).any() else []
+    return fingerprint(images, split.instances, pd.factorize(split.images.group)[0].tolist(), *partial)
 
 
 def _digest(view: Dataset) -> str:
@@ -109,12 +119,14 @@ def _view(dataset: Dataset, split: str, view: View) -> Dataset:
 
 
 def _without_labels(dataset: Dataset) -> Dataset:
-    return replace(dataset, instances=dataset.instances[:0], class_ids={}, attribute_ids={})
+    images = dataset.images.drop(columns=[*_ORIGINS, "unknown_classes"])
+    return replace(dataset, images=images, instances=dataset.instances[:0], class_ids={}, attribute_ids={})
 
 
 def _without_names(dataset: Dataset) -> Dataset:
     """Images are named and ordered by content, and classes have no ids, so renaming and renumbering change nothing."""
-    images = dataset.images.sort_values("content_hash", kind="stable", ignore_index=True)
+    unused = [*_ORIGINS, "unknown_classes"] if dataset.images.unknown_classes.isna().all() else _ORIGINS
+    images = dataset.images.drop(columns=unused).sort_values("content_hash", kind="stable", ignore_index=True)
     new_ids = images.content_hash + "-" + images.groupby("content_hash").cumcount().astype(str)
     instances = dataset.instances.assign(image_id=dataset.instances.image_id.map(new_ids.set_axis(images.image_id)))
     classes = set(instances.class_name.unique())

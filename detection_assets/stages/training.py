@@ -90,7 +90,7 @@ class TargetFacts(Facts):
 
 @dataclass(frozen=True)
 class BuildTargets(Stage[TargetFacts]):
-    revision = 2
+    revision = 3
 
     train: Subset
     recipe: Recipe  # of `for_targets` settings

@@ -13,11 +13,13 @@ from detection_assets.datasets.duplicates import closest_matches, same_in_detail
 from detection_assets.datasets.images import ImageFile, ImageHeader, image_files, inspect_image
 from detection_assets.errors import UserError
 from detection_assets.evaluation.thresholds import above
+from detection_assets.evaluation.usefulness import by_uncertainty, varied_order
 from detection_assets.formats.submission import with_competition, write_submission
 from detection_assets.inference.predictor import Predictor
 from detection_assets.release.bundle import Bundle
 from detection_assets.release.model import TrainedModel
 from detection_assets.settings.datasets import Competition
+from detection_assets.stages import embeddings
 from detection_assets.stages.ingest import Photos
 from detection_assets.stages.splitting import signature_memo
 from detection_assets.store import tables
@@ -27,6 +29,8 @@ from detection_assets.store.memos import Memo
 from detection_assets.store.stage import Facts, Stage, Workspace
 
 SUBMISSION_FILE = "submission.csv"
+_MOST_CANDIDATES = 10_000  # the least certain photos, which are put in a varied order
+_MOST_LABELLED = 5_000  # that they are compared with
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class WriteSubmission(Stage[SubmissionFacts]):
 class SuggestionFacts(Facts):
     images: int
     images_predicted: int  # that this bundle had not seen before
+    labelled: int  # already
     detections: int
     unreadable: list[str]
 
@@ -90,12 +95,15 @@ class _Detection(NamedTuple):
 
 @dataclass(frozen=True)
 class Suggest(Stage[SuggestionFacts]):
-    """A bundle's detections, and the pictures that are not labelled yet, ranked by how unsure of them it is."""
+    """A bundle's detections, and the pictures that are not labelled yet, the most useful first."""
+
+    revision = 2
 
     bundle: Bundle
     images: pd.DataFrame  # `image_id`, `path` and `content_hash`
     labelled: Photos
     same_bytes_only: bool = False
+    for_variety: bool = True  # which needs the encoder's weights
 
     def run(self, work: Workspace) -> SuggestionFacts:
         images = _with_headers(self.images, work.memos)
@@ -113,15 +121,28 @@ class Suggest(Stage[SuggestionFacts]):
         reported = detections[above(detections, thresholds)]
         tables.write_table(work.folder / "predictions.parquet", reported.assign(split="unlabelled"), tables.PREDICTIONS)
         is_labelled = readable.content_hash.isin(self._already_labelled(readable, work.memos))
-        ranked = rank_by_uncertainty(readable[~is_labelled], detections, thresholds)
+        ranked = by_uncertainty(readable[~is_labelled], detections, thresholds)
+        if self.for_variety and len(ranked):
+            ranked = self._varied(ranked, work.memos)
+        ranked["rank"] = np.arange(1, len(ranked) + 1)
+        unsplit = ranked.assign(split=None, source=None, corrected_by=None, unknown_classes=None)
+        tables.write_table(work.folder / "images.parquet", unsplit, tables.IMAGES)
         ranked["detections"] = ranked.image_id.map(reported.image_id.value_counts()).fillna(0).astype(int)
         tables.write_table(work.folder / "suggestions.parquet", ranked, tables.SUGGESTIONS)
         return SuggestionFacts(
             images=len(readable),
             images_predicted=memo.misses,
+            labelled=is_labelled.sum(),
             detections=len(reported),
             unreadable=images.path[images.fault != ""].tolist(),
         )
+
+    def _varied(self, ranked: pd.DataFrame, memos: Path) -> pd.DataFrame:
+        candidates = ranked[:_MOST_CANDIDATES]
+        known = pd.DataFrame(list(self.labelled.files().values())[:_MOST_LABELLED])  # by hash, and so at random
+        vectors = embeddings.of_photos(pd.concat([candidates[known.columns], known]), memos / "photo_embeddings")
+        order = varied_order(candidates.uncertainty.to_numpy(), vectors[: len(candidates)], vectors[len(candidates) :])
+        return pd.concat([candidates.iloc[order], ranked[_MOST_CANDIDATES:]])
 
     def _already_labelled(self, images: pd.DataFrame, memos: Path) -> set[str]:
         """The content hashes of the labelled photos, and of those `images` that hold one of their pictures."""
@@ -149,16 +170,6 @@ class Suggest(Stage[SuggestionFacts]):
         for image_id, *values in table[["image_id", *_Detection._fields]].itertuples(index=False):
             by_image[int(image_id)].append(_Detection(*values))
         return by_image
-
-
-def rank_by_uncertainty(images: pd.DataFrame, detections: pd.DataFrame, thresholds: dict[str, float]) -> pd.DataFrame:
-    """An image's uncertainty is the mean of its five detections nearest their thresholds: 1 on it, 0 far from it."""
-    threshold = detections.class_name.map(thresholds).to_numpy(float).clip(1e-6, 1 - 1e-6)
-    nearness = np.minimum(detections.score / threshold, (1 - detections.score) / (1 - threshold))
-    nearest = nearness.sort_values(ascending=False).groupby(detections.image_id).head(5)
-    uncertainty = nearest.groupby(detections.image_id).sum() / 5
-    ranked = images.assign(uncertainty=images.image_id.map(uncertainty).fillna(0.0))
-    return ranked.sort_values("uncertainty", ascending=False, kind="stable").assign(rank=np.arange(1, len(images) + 1))
 
 
 def _with_headers(images: pd.DataFrame, memos: Path) -> pd.DataFrame:

@@ -35,6 +35,14 @@ class ClassIds(BaseModel):
             state.write(cls.FILE, ids)
         return ids
 
+    def in_order(self) -> tuple[LabelIds, LabelIds]:
+        """The classes and the attributes, each sorted by id."""
+        return _by_id(self.classes), _by_id(self.attributes)
+
+
+def _by_id(ids: dict[str, int]) -> LabelIds:
+    return {name: ids[name] for name in sorted(ids, key=ids.__getitem__)}
+
 
 def _merged(remembered: dict[str, int], written: LabelIds, renames: Mapping[str, str], first: int) -> dict[str, int]:
     """The labels' own ids count if they are all distinct whole numbers. Otherwise a name keeps the id that it had."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -39,6 +40,14 @@ class History:
     def versions(self) -> list[tuple[str, str]]:
         """Each model and version that has been measured."""
         return [(path.parent.name, path.stem) for path in sorted(self.folder.glob("*/[!.]*.parquet"))]
+
+    def versions_by_age(self) -> list[tuple[str, str]]:
+        """The same, the oldest first."""
+
+        def created_at(key: tuple[str, str]) -> Any:
+            return tables.read_state_table(self.folder / key[0] / f"{key[1]}.parquet")["created_at"][0].as_py()
+
+        return sorted(self.versions(), key=created_at)
 
     def metrics_of(self, model: str, version: str) -> pd.DataFrame | None:
         path = self.folder / model / f"{version}.parquet"

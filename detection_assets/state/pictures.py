@@ -25,6 +25,10 @@ class Pictures:
         """Of the links."""
         return HashedFile.of(self._links_file) if self._links_file.exists() else None
 
+    def picture_of(self) -> dict[str, str]:
+        """For each content hash that has a link: one name for all that have held its picture."""
+        return connected_components(self._links())
+
     def learn(self, present: Mapping[str, bytes], copies: Iterable[tuple[str, str]] = ()) -> None:
         """Take in today's signatures and copies. A new file is also linked to the one that it has replaced."""
         with self.state.locked("memory"):

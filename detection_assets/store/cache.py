@@ -36,10 +36,11 @@ class Cache:
 
     store: Store
     dataset: str
+    part: str = ""  # the folder of one source among several, whose memos are its own
 
     @property
     def memos(self) -> Path:
-        return self.store.root / "cache" / self.dataset
+        return self.store.root / "cache" / self.dataset / self.part
 
     def home(self, name: str = "") -> Path:
         return self.store.root / "artifacts" / self.dataset / name
@@ -106,7 +107,9 @@ class Cache:
 
     def forget(self, name: str) -> None:
         """Leave an asset without a current artifact."""
-        discard(self.home(name) / POINTER)
+        if self.was_built(name):
+            self.store.require_writable()
+            discard(self.home(name) / POINTER)
 
     def prune(self) -> int:
         """Remove all but the current artifacts, their ancestors and a few spares. Returns how many went."""
@@ -161,7 +164,7 @@ class Cache:
         return Artifact(name, folder, _read_facts(folder, stage.facts_type()), manifest, reused=False)
 
 
-class SourceCache(Cache):
+class PublicCache(Cache):
     """The datasets that are not the user's own. Any dataset may use them."""
 
     @property

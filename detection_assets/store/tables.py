@@ -31,13 +31,17 @@ LABELS = pa.schema(
     | {"mask_kind": _TEXT, "mask": _TEXT, "mask_height": _WHOLE, **_TRAITS, "stated_area": _REAL}
     | {"is_brush": _FLAG, "is_ignored": _FLAG}
 )
-IMAGES = pa.schema({"image_id": _TEXT, "path": _TEXT, **_SIZE, "split": _TEXT, "content_hash": _TEXT})
+IMAGES = pa.schema(
+    {"image_id": _TEXT, "path": _TEXT, **_SIZE, "split": _TEXT, "content_hash": _TEXT}
+    | {"source": _TEXT, "corrected_by": _TEXT, "unknown_classes": pa.list_(_TEXT)}
+)
 INSTANCES = pa.schema(
     {"image_id": _TEXT, "class_name": _TEXT, **_BOX, "area": _REAL, **_TRAITS, "rle": _TEXT, "stated_area": _REAL}
 )
 PROBLEMS = pa.schema({**_ORIGIN, "kind": _TEXT, "action": _TEXT, "message": _TEXT})
 ASSIGNMENTS = pa.schema({"image_id": _TEXT, "content_hash": _TEXT, "split": _TEXT})
-SIMILAR_PAIRS = pa.schema({"first": _TEXT, "second": _TEXT, "same": _FLAG})  # of content hashes
+# Of content hashes. The EXIF `orientation` turns the second into the first.
+SIMILAR_PAIRS = pa.schema({"first": _TEXT, "second": _TEXT, "same": _FLAG, "orientation": _WHOLE})
 LINKS = pa.schema({"content_hash": _TEXT, "same_as": _TEXT})
 GROUP_KEYS = pa.schema({"content_hash": _TEXT, "key": _TEXT})
 SIGNATURES = pa.schema({"content_hash": _TEXT, "signature": pa.binary()})
@@ -51,6 +55,7 @@ PREDICTIONS = pa.schema(
     | {"attributes": pa.list_(_TEXT), "rle": _TEXT}
 )
 METRICS = pa.schema({"split": _TEXT, "metric": _TEXT, "class_name": _TEXT, "iou": _REAL, "value": _REAL})
+SOURCE_METRICS = pa.schema([("source", _TEXT), *METRICS])
 METRIC_HISTORY = pa.schema([*METRICS, ("version", _TEXT), ("created_at", pa.timestamp("us"))])
 RELEASES = pa.schema(
     {
@@ -64,6 +69,12 @@ RELEASES = pa.schema(
     }
 )
 SUGGESTIONS = pa.schema({"rank": _WHOLE, "image_id": _TEXT, "path": _TEXT, "uncertainty": _REAL, "detections": _WHOLE})
+SUSPECTS = pa.schema(
+    {"rank": _WHOLE, "id": _TEXT, "image_id": _TEXT, "path": _TEXT, "source": _TEXT, "split": _TEXT, "kind": _TEXT}
+    | {"labelled_as": _TEXT, "class_name": _TEXT, "suspicion": _REAL, **_BOX, **_SIZE, "content_hash": _TEXT}
+)
+DISMISSALS = pa.schema({"content_hash": _TEXT, "kind": _TEXT, "class_name": _TEXT, **_BOX})  # boxes are in fractions
+MODEL_MASKS = pa.schema({"content_hash": _TEXT, "class_name": _TEXT, **_BOX, "rle": _TEXT, "made_by": _TEXT})
 
 Action = Literal["repaired", "dropped", "noted"]
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from detection_assets.inference.torch_engine import as_input
 from detection_assets.models.base import LEAST_VISIBLE, Origin, Targets
+from detection_assets.models.partial_labels import Unknown
 from detection_assets.settings.card import PAD_VALUE
 from detection_assets.training.train_set import Batch
 
@@ -153,6 +154,7 @@ def _rearrange(batch: Batch, kinds: Collection[str], mosaic_share: Tensor, canva
         objects=targets.objects,
         sizes=canvas_size.expand(count, 2),
         origin=Origin(batch.images, sizes, grid),
+        unknown=targets.unknown and Unknown(torch.cat([start, end], dim=-1), batch.unknown[sources]),
     )
 
 

@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY, box_iou
 from detection_assets.models.base import LEAST_VISIBLE, MASK_SIDE, Objects, Targets
 from detection_assets.models.kinds import detector_class
+from detection_assets.models.partial_labels import Unknown
 from detection_assets.settings.card import PAD_VALUE, ModelCard
 from detection_assets.store.tables import read_table, write_table
 from detection_assets.training.crowds import paint_over, read_crowds, write_crowds
@@ -35,11 +37,14 @@ class Batch(NamedTuple):
     has_mask: Tensor
     attributes: Tensor
     attributes_known: Tensor
+    unknown: Tensor  # (images, classes) bool, or (images, 0) where all images are labelled for all classes
 
     def targets(self) -> Targets:
         rows = torch.arange(self.valid.numel(), device=self.valid.device).view_as(self.valid)
         objects = Objects(*(getattr(self, name).flatten(0, 1) for name in Objects._fields))
-        return Targets(self.boxes, self.valid, self.boxes, rows, objects, self.sizes)
+        whole_images = functional.pad(self.sizes, (2, 0))[:, None]
+        unknown = Unknown(whole_images, self.unknown[:, None]) if self.unknown.shape[1] else None
+        return Targets(self.boxes, self.valid, self.boxes, rows, objects, self.sizes, unknown=unknown)
 
 
 class TrainSet:
@@ -55,6 +60,7 @@ class TrainSet:
         self.shape = card.input_shape(views["rows"].max(), views["columns"].max())
         self.most_objects = max(1, int(views.objects.max()))
         self._crowds = read_crowds(folder)
+        self._unknown = np.load(folder / "unknown.npy", mmap_mode="r")
         self._starts = np.concatenate([[0], views.objects.cumsum()])
         self._arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("boxes", *Objects._fields)}
 
@@ -75,7 +81,12 @@ class TrainSet:
             canvas[: image.shape[0], : image.shape[1]] = image
             if position in self._crowds:
                 paint_over(canvas[: image.shape[0], : image.shape[1]], self._crowds[position])
-        arrays |= {"images": images, "sizes": self.sizes[positions], "valid": valid}
+        arrays |= {
+            "images": images,
+            "sizes": self.sizes[positions],
+            "valid": valid,
+            "unknown": self._unknown[positions],
+        }
         return Batch(**{name: torch.from_numpy(array) for name, array in arrays.items()})
 
     def examples(self, limit: int) -> list[int]:
@@ -105,6 +116,8 @@ def write_train_set(card: ModelCard, train: Dataset, shards: Path, folder: Path)
     write_table(folder / "views.parquet", views[[*VIEW, "objects"]])
     _write_objects(card, objects, folder)
     write_crowds(views, train.instances, folder)
+    unknown = train.unknown(card.classes)[pd.Index(train.images.image_id).get_indexer(views.image_id)]
+    _append_rows(folder / "unknown.npy", unknown if unknown.any() else unknown[:, :0], len(views))
     train_set = TrainSet(card, folder, train.images, shards)
     return Written(train_set, len(objects), _write_cells(train_set, folder), images_decoded)
 

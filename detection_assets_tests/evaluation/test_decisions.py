@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from detection_assets.evaluation import analysis, bootstrap, coco
+from detection_assets.evaluation import analysis, bootstrap, coco, suspects
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.gate import check_gate
 from detection_assets.evaluation.matching import match
@@ -58,7 +58,7 @@ def test_an_interval_is_the_binomial_one_and_widens_with_groups():
 
 
 def test_a_model_against_itself_differs_by_nothing():
-    result = bootstrap.compare(half_found(40), half_found(40))
+    result = bootstrap.compare(half_found(40), half_found(40)).overall
     assert (result.difference, result.low, result.high, result.p_better) == (0, 0, 0, 0.5)
 
 
@@ -98,10 +98,8 @@ def test_error_types_confusion_and_suspects():
         "False alarm",
         "Missed",
     }
-    assert analysis.suspects(scoring)[["kind", "x1", "y1"]].to_numpy().tolist() == [
-        ["wrong class", 20, 0],
-        ["missing label", 0, 50],
-    ]
+    assert suspects.contradicted_labels(scoring)[["labelled_as", "x1", "y1"]].to_numpy().tolist() == [["cat", 20, 0]]
+    assert suspects.unlabelled_detections(scoring)[["class_name", "x1", "y1"]].to_numpy().tolist() == [["cat", 0, 50]]
 
 
 METRICS = pd.DataFrame(

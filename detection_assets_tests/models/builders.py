@@ -25,7 +25,7 @@ def total_loss(detector, images, targets):
     return sum(detector.losses(images, targets).values())
 
 
-def batch(boxes, classes=None, size=64, valid=True, known=True):
+def batch(boxes, classes=None, size=64, valid=True, known=True, unknown=None):
     """Black images with the given (image, slot, 4) boxes, each filled by its mask."""
     boxes = torch.tensor(boxes, dtype=torch.float32)
     slots = boxes.shape[:2]
@@ -39,6 +39,7 @@ def batch(boxes, classes=None, size=64, valid=True, known=True):
         has_mask=torch.ones(slots, dtype=torch.bool),
         attributes=torch.ones(*slots, 2, dtype=torch.bool),
         attributes_known=torch.full(slots, known),
+        unknown=torch.tensor(unknown or [[]] * len(boxes), dtype=torch.bool),
     )
 
 

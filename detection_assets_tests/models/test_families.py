@@ -132,3 +132,30 @@ def test_the_terms_add_up_to_its_own_loss_and_bad_batches_give_a_loss(checkpoint
     empty = batch([[[0, 0, 0, 0]]] * 2, size=side, valid=False).targets()
     assert sum(ours.losses(images, empty).values()).isfinite()
     assert not sum(ours.losses(images * torch.nan, targets).values()).isfinite()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_unknown_class_is_not_learnt_as_background_in_any_layer(checkpoints, family):
+    detector = hugging_face(checkpoints(family), CLASSES, fine_tune="all").train()
+    biases = [detector.get_parameter(name) for name in detector.class_rows() if name.endswith("bias")]
+
+    def push_down(unknown):
+        """On the last class, in an image without objects."""
+        detector.zero_grad()
+        targets = batch([[[8, 8, 40, 40]]], size=detector.card.image_size, valid=False, unknown=unknown).targets()
+        images = 255 * torch.rand(1, 3, detector.card.image_size, detector.card.image_size)
+        sum(detector.losses(images, targets).values()).backward()
+        return max(bias.grad[len(CLASSES) - 1].item() for bias in biases if bias.grad is not None)
+
+    assert push_down([[True, False, False]]) > 0
+    assert push_down([[False, False, True]]) <= 0
+
+
+def test_a_box_without_a_mask_teaches_a_checkpoint_nothing_of_masks(checkpoints):
+    family = next(name for name in FAMILIES if name.endswith("_seg"))
+    detector = hugging_face(checkpoints(family), CLASSES, masks=True, fine_tune="all").train()
+    given = batch([[[8, 8, 40, 40]]], size=detector.card.image_size)
+    images = 255 * torch.rand(1, 3, detector.card.image_size, detector.card.image_size)
+    assert detector.losses(images, given.targets())["mask"] > 0
+    losses = detector.losses(images, given._replace(has_mask=~given.has_mask).targets())
+    assert {name for name, loss in losses.items() if loss} == {"ce", "bbox", "giou"}

@@ -3,11 +3,11 @@ import shutil
 import pandas as pd
 import pytest
 
+from detection_assets.evaluation.usefulness import by_uncertainty
 from detection_assets.formats import demo
-from detection_assets.pipeline import outputs
+from detection_assets.pipeline import labelling, outputs
 from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release import export
-from detection_assets.stages.unlabelled import rank_by_uncertainty
 from detection_assets.state.registry import Registry
 from detection_assets_tests.support import TINY, detected, run_all, run_data, write, write_project
 
@@ -91,10 +91,10 @@ def test_unlabelled_images_get_a_submission_and_fresh_suggestions(project, tmp_p
     rows = pd.read_csv(outputs.submission(ModelPipeline(data, "grid"))[1])
     assert list(rows.columns) == ["ImageId", "EncodedPixels", "ClassId", "AttributesIds"]
     assert set(rows.ImageId) == {f"synthetic_000{number}" for number in range(3)}
-    before = outputs.suggestions(data).table("predictions")
+    before = labelling.suggestions(data).table("predictions")
     demo.generate(tmp_path / "new", count=4, seed=1)
     write(tmp_path / "new/train/broken.jpg", "")
-    after = outputs.suggestions(data)
+    after = labelling.suggestions(data)
     assert after.table("suggestions")["rank"].tolist() == [1, 2, 3, 4]
     assert after.table("predictions").score[: len(before)].tolist() == before.score.tolist()
     assert after.facts.unreadable == [str(tmp_path / "new/train/broken.jpg")]
@@ -103,5 +103,5 @@ def test_unlabelled_images_get_a_submission_and_fresh_suggestions(project, tmp_p
 
 def test_images_with_scores_near_the_threshold_rank_first():
     found = detected([("sure", "cat", 0.99, 0, 0, 1, 1), ("unsure", "cat", 0.45, 0, 0, 1, 1)])
-    ranked = rank_by_uncertainty(pd.DataFrame({"image_id": ["empty", "sure", "unsure"]}), found, {"cat": 0.5})
+    ranked = by_uncertainty(pd.DataFrame({"image_id": ["empty", "sure", "unsure"]}), found, {"cat": 0.5})
     assert ranked.image_id.tolist() == ["unsure", "sure", "empty"]

@@ -5,14 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from detection_assets.errors import UserError
+from detection_assets.pipeline import labelling
 from detection_assets.pipeline.champion import promote
 from detection_assets.pipeline.exporting import export
 from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.serving import served
 from detection_assets.state.registry import Registry
+from detection_assets.store.stage import Facts
 from detection_assets_tests.sequences.stand_ins import COLOURS
 from detection_assets_tests.sequences.world import FORMATS, content_hash
-from detection_assets_tests.support import write
+from detection_assets_tests.support import voc_object, write
 
 BACKUP = ("state", "history", "releases")  # as the manual prescribes
 
@@ -110,7 +112,52 @@ def renumber_the_classes(world):
 @action
 def export_in_another_format(world):
     world.label_format = world.chance.choice([name for name in FORMATS if name != world.label_format])
-    world.entry |= {"format": None, "path": "data"}
+    world.entry.get("sources", [world.entry])[0].update(format=None, path="data")
+
+
+def _add_source(world, photos, **settings):
+    """In a folder of its own, as VOC."""
+    name = f"source{next(world.numbers)}"
+    for photo in photos:
+        world.picture_of[content_hash(photo.encoded())] = photo.picture
+        write(world.root / name / f"{photo.name}.{photo.suffix}", photo.encoded())
+        objects = "".join(voc_object(each, (x + 1, y + 1, x + w, y + h)) for each, (x, y, w, h) in photo.boxes())
+        write(world.root / name / f"{photo.name}.xml", f"<annotation>{objects}</annotation>")
+    if not world.entry.get("sources"):
+        world.entry["sources"] = [{key: world.entry.pop(key, None) for key in ("path", "format", "images")}]
+    world.entry["sources"].append({"path": name} | settings)
+
+
+@action
+def add_a_source(world):
+    photos = [replace(world.new_photo(COLOURS[2:]), name=photo.name) for photo in world.photos[:8]]
+    _add_source(world, photos, masks_from_boxes=world.chance.random() < 0.5)
+
+
+@action
+def add_a_source_of_corrections(world):
+    photos = world.chance.sample(world.photos, 4)
+    copies = [replace(photo, labels=photo.painted, flipped=world.chance.random() < 0.5) for photo in photos]
+    _add_source(world, copies if world.entry.get("duplicates") != "identical" else photos)
+
+
+@action
+def keep_a_source_for_training(world):
+    if len(sources := world.entry.get("sources") or []) > 1:
+        sources[-1]["split"] = None if sources[-1].get("split") else "train"
+
+
+@action
+def go_back_to_one_source(world):
+    if sources := world.entry.pop("sources", None):
+        world.entry |= sources[0]
+
+
+@action
+def dismiss_a_suspect(world):
+    with suppress(UserError):  # none has been listed
+        listed = world.pipeline().cache.current("suspects", Facts).table("suspects")
+        labelling.dismiss(world.pipeline(), listed.id[:1].tolist())
 
 
 @action

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from detection_assets.errors import TransientError, UserError
-from detection_assets.pipeline import outputs
+from detection_assets.pipeline import labelling, outputs
 from detection_assets.pipeline.champion import promote_best
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
@@ -49,6 +49,7 @@ PLANNED = [
     ["leave_the_choice_to_auto", "add_photos", ("reorder_the_labels", "forced"), "write_down_what_auto_chose"],
     ["leave_the_choice_to_auto", "set a.plan_for", "move_to_another_machine", "add_a_class", "set a.plan_for"],
     ["start_from_the_champion", "promote_the_latest", "start_from_the_champion", "roll_back", "add_photos"],
+    ["add_a_source", "add_a_source_of_corrections", "dismiss_a_suspect", "set masks_from_boxes", "set classes"],
 ]
 
 _TABLES = ["images", "instances", "problems", "epochs", "predictions", "metrics", "metric_history", "releases"]
@@ -162,7 +163,8 @@ def run_job(dataset, force=False, overrides=None, train=True):
                 outputs.submission(model)
         outputs.leaderboard(dataset), promote_best(dataset), prune(dataset)
         if dataset.settings.unlabelled:
-            outputs.suggestions(dataset)
+            labelling.suggestions(dataset)
+        labelling.suspects(dataset)
     except UserError as error:
         return str(error).replace(str(dataset.store.root), "")
 
@@ -240,7 +242,7 @@ def answers(dataset, whole=True):
     root = dataset.store.root
     found = {}
     with connect(dataset.project) as connection:
-        for table in [*_TABLES, "suggestions"] if whole else _TABLES[:3]:
+        for table in [*_TABLES, "suggestions", "suspects", "source_metrics", "model_masks"] if whole else _TABLES[:3]:
             found[table] = connection.execute(f"FROM {table}").fetchall()
     names = list(_DATASET_ASSETS)
     files = []
@@ -252,7 +254,7 @@ def answers(dataset, whole=True):
             ]
             files += [root / "reports" / dataset.name / f"{model}.html"]
             files += root.glob(f"submissions/{dataset.name}/{model}.csv") if unlabelled else []
-        names += ["leaderboard"]
+        names += ["leaderboard", "suspects"]
         names += [f"{model}/latency" for model in dataset.settings.models if dataset.settings.max_latency_ms]
         files += (root / "champions" / dataset.name).resolve().rglob("*")
         files += root.glob(f"history/{dataset.name}/*/*.html")
@@ -330,7 +332,7 @@ def _check_the_champion(world, dataset):
         card = json.loads((link / "card.json").read_bytes())
         assert link.is_symlink()
         today = world.present_ids()
-        if world.label_format != "voc" and not dataset.settings.rename_classes:
+        if world.label_format != "voc" and not (dataset.settings.rename_classes or dataset.settings.sources):
             assert all(today.get(name, key) == key for name, key in card["class_ids"].items())
         assert len(set(card["class_ids"].values())) == len(card["classes"])
 
@@ -340,7 +342,7 @@ def _check_over_time(world, dataset, past):
         past.splits.clear()
         past.history.clear()
         world.went_back = False
-    if dataset.settings.splits:
+    if dataset.settings.splits or any(source.settings.split for source in dataset.sources):
         past.splits.clear()
     elif dataset.settings.duplicates != "identical" and not dataset.settings.group_by:
         earlier = past.splits[repr(dataset.settings.part(SplitSettings))]

@@ -14,6 +14,8 @@ KINDS = {kind: settings_class(kind) for kind in kind_names()} | {"auto": AutoSet
 EXAMPLES = {
     "path": ["data", "data/labels.json", "data/labels.csv"],
     "source": [None],  # another would download
+    "sources": [None],  # `add_a_source` sets it
+    "classes": [None, ["red"], ["green", "red"]],
     "format": [None, "coco", "rle_csv", "voc"],
     "images": [None, "data/images"],
     "unlabelled": [None, "new"],
@@ -117,6 +119,7 @@ def _take_a_valid_change(world, entries):
             settings = DatasetSettings.model_validate(entry, context=world.root)
         except ValidationError:
             continue
-        if settings != present and settings.path.exists() and settings.format in (None, world.label_format):
+        first = next(iter(settings.named_sources.values()))
+        if settings != present and first.path.exists() and first.format in (None, world.label_format):
             world.entry = entry
             return

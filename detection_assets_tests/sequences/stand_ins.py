@@ -12,8 +12,11 @@ from unittest import mock
 import numpy as np
 import onnx
 import pandas as pd
+from PIL import Image
 from scipy import ndimage
 
+from detection_assets.datasets.images import load_whole
+from detection_assets.geometry import rle
 from detection_assets.geometry.framing import Resize
 from detection_assets.inference.fusion import fuse
 from detection_assets.models.detections import Detections
@@ -115,6 +118,9 @@ def standing_in(machine):
         "training.search.search": search,
         "models.huggingface.checkpoint.describe": describe,
         "models.segmenter.describe": lambda name, size: {"name": Path(name).name, "size": size},
+        "inference.embedding.embed": _embed,
+        "inference.box_masks.masks_for_boxes": _masks_for_boxes,
+        "stages.suspects.suspects_report": lambda name, suspects, dataset: digest(name, suspects, dataset.images),
         "pipeline.training._has_gpu": lambda device: machine.gpu,
         "inference.predictor.load_engine": load_engine,
         "release.export.trace_graph": trace_graph,
@@ -139,7 +145,7 @@ def standing_in(machine):
         yield
 
 
-def load_engine(card, folder, name, device, last_epoch):
+def load_engine(card, folder, name, device, last_epoch, boxes_only):
     """It finds rectangles of pure colour. Its weights decide how far off its boxes are."""
     last = last_epoch and (folder / "last.safetensors").exists()
     luck = int(digest(read_weights(folder, "last" if last else "weights")), 16)
@@ -155,12 +161,26 @@ def load_engine(card, folder, name, device, last_epoch):
                     rows.append((number, xs.start + shift, ys.start, xs.stop + shift, ys.stop, score, label))
         rows = np.array(rows).reshape(-1, 7)
         boxes = rows[:, 1:5]
-        extras = {"mask": np.ones((len(rows), 4, 4)), "mask_window": boxes} if card.masks else {}
+        extras = {"mask": np.ones((len(rows), 4, 4)), "mask_window": boxes} if card.masks and not boxes_only else {}
         if card.attributes:
             extras["attributes"] = np.ones((len(rows), len(card.attributes)))
         return Detections(rows[:, 0].astype(int), boxes, rows[:, 5], rows[:, 6].astype(int), **extras)
 
     return run
+
+
+def _embed(photos, side, photo_size):
+    """Each window's mean colour."""
+    vectors = []
+    for file, windows in photos:
+        picture = load_whole(file)
+        boxes = windows.clip(0, 1) * np.tile(picture.size, 2)
+        vectors += [np.asarray(picture.resize((1, 1), Image.Resampling.BOX, tuple(box)))[0, 0] for box in boxes]
+    return np.array(vectors, np.float16)
+
+
+def _masks_for_boxes(name, photos):
+    return [[rle.paste(np.ones((2, 2)), box, *load_whole(file).size[::-1]) for box in boxes] for file, boxes in photos]
 
 
 def _latency_ms(predictor, images, min_score):
@@ -185,7 +205,7 @@ def _choose_weights(clustered, sources, limit, mean_ap):
 def _model_report(inputs):
     shown = [(scoring.eval_set.images, scoring.eval_set.labels) for scoring in inputs.scorings.values()]
     texts = [inputs.title, inputs.provenance, inputs.verdicts, inputs.rival, inputs.notes]
-    return json.dumps([*texts, digest(shown, inputs.metrics, inputs.comparison, inputs.search)])
+    return json.dumps([*texts, digest(shown, inputs.metrics, inputs.diff, inputs.search)])
 
 
 def _leaderboard(title, entries, history):

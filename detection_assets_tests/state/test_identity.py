@@ -13,7 +13,7 @@ from PIL import Image
 
 from detection_assets.datasets.duplicates import closest_matches, same_in_detail, signature, similar_pairs
 from detection_assets.errors import UserError
-from detection_assets.pipeline import outputs
+from detection_assets.pipeline import labelling
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.serving import served
@@ -287,7 +287,7 @@ def test_frames_that_differ_only_in_colour_are_not_one_picture(tmp_path):
 
 def test_a_labelled_picture_is_not_suggested_for_labelling(world):
     actions.offer_a_labelled_picture_as_unlabelled(world)
-    suggested = outputs.suggestions(run(world))
+    suggested = labelling.suggestions(run(world))
     assert suggested.table("predictions").image_id.nunique() == 2
     assert suggested.table("suggestions").image_id.tolist() == [world.unlabelled[0].name]
 

@@ -19,6 +19,7 @@ from detection_assets.models.grid.network import Head, Neck
 from detection_assets.models.grid.settings import GridSettings
 from detection_assets.models.grid.targets import STRIDES, Cells, assign
 from detection_assets.models.layers import paired_iou
+from detection_assets.models.partial_labels import without_unknown
 from detection_assets.settings.card import ModelCard
 
 IOU_WEIGHT = 6.0  # beside the class loss
@@ -113,6 +114,8 @@ class Grid(Detector[GridSettings]):
             normaliser = quality.sum().clamp(min=len(images))
         # IoU has no gradient for boxes that do not touch; the distances, relative to the object's size, always do.
         distance_errors = ((distances - cells.encode(gt_boxes)).abs() * 2 * cells.strides / gt_sides).mean(dim=2)
+        if targets.unknown:
+            logits = without_unknown(logits, targets.unknown.at(cells.centres[None]) & (quality == 0)[..., None])
         losses = {
             "class": functional.binary_cross_entropy_with_logits(logits, gt_scores, reduction="sum") / normaliser,
             "iou": IOU_WEIGHT * ((1 - paired_iou(boxes, gt_boxes)) * quality).sum() / normaliser,

@@ -20,6 +20,7 @@ from detection_assets.models.design import ObjectShapes
 from detection_assets.models.detections import Detections
 from detection_assets.models.feature_cache import FeatureCache
 from detection_assets.models.huggingface import checkpoint, trunk
+from detection_assets.models.huggingface.partial_labels import sparing_unknown
 from detection_assets.models.huggingface.settings import HuggingFaceSettings
 from detection_assets.models.layers import AttributeHead, extent_of, with_masks
 from detection_assets.models.nms import MIN_SCORE, rows_where
@@ -162,11 +163,12 @@ class HuggingFace(Detector[HuggingFaceSettings]):
         return {f"network.{name}": ClassRows() for name in self._by_class}
 
     def _unpadded(self, images: Tensor, targets: Targets) -> Iterator[tuple[Tensor, Targets]]:
-        """The batch in parts of one size each. The trunk's cache takes images singly."""
+        """The batch in parts of one size, with or without masks. The trunk's cache takes images singly."""
         parts = defaultdict(list)
+        lacks_masks = _lacks_masks(targets).tolist()
         for row, (width, height) in enumerate(targets.sizes.long().tolist()):
-            parts[width, height, row if self._cache else 0].append(row)
-        for (width, height, _), rows in parts.items():
+            parts[width, height, self.spec.own_masks and lacks_masks[row], row if self._cache else 0].append(row)
+        for (width, height, *_), rows in parts.items():
             yield images[rows, :, :height, :width], targets.of_images(rows)
 
     def _run(self, network: Any, images: Tensor, **options: Any) -> Any:
@@ -175,7 +177,8 @@ class HuggingFace(Detector[HuggingFaceSettings]):
 
     def _losses(self, images: Tensor, targets: Targets) -> Losses:
         try:
-            output = self._run(self.network, images, labels=list(self._labels(images, targets)))
+            with sparing_unknown(self.network, targets, extent_of(images)):
+                output = self._run(self.network, images, labels=list(self._labels(images, targets)))
         except ValueError:  # the matcher refuses what is not finite, and the loop must hear of that as a loss
             output = self._run(self.network, images)
             overflow = (output.logits.sum() + output.pred_boxes.sum()).float()
@@ -183,6 +186,8 @@ class HuggingFace(Detector[HuggingFaceSettings]):
                 raise
             return {"matching": overflow}
         losses = _weighted_terms(output.loss, output.loss_dict)
+        if self.spec.own_masks and _lacks_masks(targets).any():
+            losses["mask"] = 0 * losses["mask"]
         if self.attributes:
             scores = _scores(output.logits, len(self.card.classes)).amax(dim=2)
             by_image = zip(scores, _boxes(output, images), targets.boxes, strict=True)
@@ -212,6 +217,11 @@ def _scores(logits: Tensor, classes: int) -> Tensor:
 
 def _boxes(output: Any, images: Tensor) -> Tensor:
     return box_convert(output.pred_boxes.float(), "cxcywh", "xyxy") * extent_of(images).repeat(2)
+
+
+def _lacks_masks(targets: Targets) -> Tensor:
+    """By image: whether any of its objects has only a box."""
+    return (targets.valid & ~targets.objects.has_mask[targets.rows]).any(dim=1)
 
 
 def _query_features(output: Any) -> Tensor:

@@ -18,7 +18,9 @@ from detection_assets.models.detections import Detections
 from detection_assets.models.layers import AttributeHead, weighted_mean
 from detection_assets.models.mask_rcnn import inference
 from detection_assets.models.mask_rcnn.network import MaskRcnnSpec, build
+from detection_assets.models.mask_rcnn.proposals import Proposing
 from detection_assets.models.mask_rcnn.settings import MaskRcnnSettings
+from detection_assets.models.partial_labels import without_unknown
 from detection_assets.settings.card import ModelCard
 
 MASKS_AN_IMAGE = 12  # sampled at each step
@@ -76,20 +78,20 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
         maps = self._maps(images)
         image_shapes = [(images.shape[2], images.shape[3])] * len(images)
         with torch.autocast(images.device.type, enabled=False):  # anchors take the features' type
-            proposals, rpn_losses = self.rpn(ImageList(images, image_shapes), maps, ground_truth)
+            proposing = Proposing.run(self.rpn, ImageList(images, image_shapes), list(maps.values()))
         mask_head = self.heads.mask_head
         self.heads.mask_head = None  # or the sampler asks for full-size masks
-        proposals, matched_idxs, gt_labels, gt_offsets = self.heads.select_training_samples(proposals, ground_truth)
+        proposals, matched_idxs, gt_labels, gt_offsets = self.heads.select_training_samples(
+            proposing.boxes, ground_truth
+        )
         self.heads.mask_head = mask_head
         box_features = self.heads.box_head(self.heads.box_roi_pool(maps, proposals, image_shapes))
         logits, offsets = self.heads.box_predictor(box_features)
+        unlabelled = None
+        if targets.unknown:
+            logits, unlabelled = _spare_unknown(logits, proposals, targets)
         class_loss, box_loss = fastrcnn_loss(logits.float(), offsets.float(), gt_labels, gt_offsets)
-        losses = {
-            "objectness": rpn_losses["loss_objectness"],
-            "proposal": rpn_losses["loss_rpn_box_reg"],
-            "class": class_loss,
-            "box": box_loss,
-        }
+        losses = proposing.losses(ground_truth, unlabelled) | {"class": class_loss, "box": box_loss}
 
         def objects_of(chosen: list[Tensor]) -> tuple[Tensor, Tensor]:
             """For some of each image's proposals: the image, and the matched object within it."""
@@ -134,6 +136,14 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
     def _mask_logits(self, pooled: Tensor, labels: Tensor) -> Tensor:
         logits = self.heads.mask_predictor(self.heads.mask_head(pooled.contiguous(memory_format=torch.channels_last)))
         return logits[torch.arange(labels.shape[0], device=labels.device), labels].float()
+
+
+def _spare_unknown(logits: Tensor, proposals: list[Tensor], targets: Targets) -> tuple[Tensor, list[Tensor]]:
+    """The logits on which unknown classes cost nothing, and each image's proposals that it takes for one."""
+    unknown = torch.cat([targets.of_images([row]).unknown_for(boxes[None])[0] for row, boxes in enumerate(proposals)])
+    seems_unknown = (logits.float().softmax(dim=1)[:, 1:] * unknown).sum(dim=1) > 0.5
+    by_image = zip(proposals, seems_unknown.split(list(map(len, proposals))), strict=True)
+    return without_unknown(logits, unknown, background=0), [boxes[chosen] for boxes, chosen in by_image]
 
 
 def _image_numbers(by_image: list[Tensor]) -> Tensor:

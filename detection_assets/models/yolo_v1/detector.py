@@ -24,8 +24,11 @@ class YoloV1Spec(BackboneSpec):
     boxes_per_cell: int
 
 
-def yolo_losses(predicted: Tensor, gt_grid: Tensor, num_classes: int) -> Losses:
-    """The five terms of the paper's equation 3, summed over cells and averaged over images."""
+def yolo_losses(predicted: Tensor, gt_grid: Tensor, num_classes: int, unknown: Tensor | None = None) -> Losses:
+    """The five terms of the paper's equation 3, summed over cells and averaged over images.
+
+    `unknown` is (batch, S, S, C). An empty cell is spared as far as it takes its content for one of those classes.
+    """
     scores, boxes = split(predicted, num_classes)
     gt_scores, gt_boxes = split(gt_grid, num_classes)
     has_object = gt_boxes[..., :1, 0]
@@ -38,7 +41,19 @@ def yolo_losses(predicted: Tensor, gt_grid: Tensor, num_classes: int) -> Losses:
         "no_object": LAMBDA_NOOBJ * (1 - responsible) * boxes[..., 0].square(),
         "class": has_object * (scores - gt_scores).square(),
     }
+    if unknown is not None:
+        shares = scores.detach().clamp(min=1e-6)
+        spared = (shares * unknown).sum(dim=-1, keepdim=True) / shares.sum(dim=-1, keepdim=True)
+        terms["no_object"] = terms["no_object"] * (1 - spared * (1 - has_object))
     return {name: term.sum() / len(predicted) for name, term in terms.items()}
+
+
+def _cell_boxes(image_size: int, grid_size: int, device: torch.device) -> Tensor:
+    """(S × S, 4) xyxy, row by row."""
+    side = image_size / grid_size
+    starts = torch.arange(grid_size, device=device) * side
+    corners = torch.stack(torch.meshgrid(starts, starts, indexing="xy"), dim=-1).flatten(0, 1)
+    return torch.cat([corners, corners + side], dim=1)
 
 
 class YoloV1(Detector[YoloV1Settings]):
@@ -80,17 +95,18 @@ class YoloV1(Detector[YoloV1Settings]):
     def losses(self, images: Tensor, targets: Targets) -> Losses:
         num_classes = len(self.card.classes)
         gt_grid, _ = encode(targets, self.card.image_size, self.spec.grid_size, self.spec.boxes_per_cell, num_classes)
-        return yolo_losses(self._predict(images), gt_grid, num_classes)
+        unknown = None
+        if targets.unknown:
+            centres = _cell_boxes(self.card.image_size, self.spec.grid_size, images.device).view(1, -1, 2, 2).mean(2)
+            unknown = targets.unknown.at(centres).unflatten(1, gt_grid.shape[1:3])
+        return yolo_losses(self._predict(images), gt_grid, num_classes, unknown)
 
     @staticmethod
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> CellTargets:
         """An image's value is the paper's S×S×(C + 5B) tensor."""
         spec = YoloV1Spec(**card.network)
         gt_grid, owners = encode(targets, card.image_size, spec.grid_size, spec.boxes_per_cell, len(card.classes))
-        cell_side = card.image_size / spec.grid_size
-        starts = torch.arange(spec.grid_size) * cell_side
-        corners = torch.stack(torch.meshgrid(starts, starts, indexing="xy"), dim=-1).flatten(0, 1)
-        return CellTargets(gt_grid, owners, torch.cat([corners, corners + cell_side], dim=1))
+        return CellTargets(gt_grid, owners, _cell_boxes(card.image_size, spec.grid_size, gt_grid.device))
 
     def rate_shares(self) -> dict[Tensor, float]:
         return backbone_rate_shares(self.backbone, self.spec)
