@@ -27,7 +27,7 @@ class Feed:
         """This rank's part of a step's batch. An epoch's last is filled from its first, to keep one shape."""
         epoch, number = divmod(step, self.steps_an_epoch)
         if epoch != self._epoch:
-            shuffled = np.random.default_rng([self._seed, epoch]).permutation(len(self.train_set))
+            shuffled = np.random.default_rng([self._seed, epoch]).permutation(self.train_set.epoch_views(epoch))
             batches = np.resize(shuffled, (self.steps_an_epoch, self.batch_size))
             order = torch.from_numpy(batches[:, ranks.number() :: ranks.count()])
             self._order = order.to(self.device) if self._resident else order

@@ -23,6 +23,7 @@ from detection_assets.training.image_cache import VIEW, WINDOW, CachedImages, ca
 
 _VIEWS_A_PIECE = 32
 _MASKS_A_PIECE = 4096
+_EMPTY_PARTIAL_WEIGHT = 0.15
 
 
 class Batch(NamedTuple):
@@ -66,6 +67,17 @@ class TrainSet:
 
     def __len__(self) -> int:
         return len(self._starts) - 1
+
+    def epoch_views(self, epoch: int) -> np.ndarray:
+        """The positions that an epoch sees: as many as there are, and each once unless labels are partial.
+
+        An image without objects that is labelled for only some classes teaches little, so it gives up most turns.
+        """
+        if not self._unknown.shape[1]:
+            return np.arange(len(self))
+        weights = np.where((np.diff(self._starts) == 0) & self._unknown.any(axis=1), _EMPTY_PARTIAL_WEIGHT, 1)
+        turns = (np.arange(len(self)) + np.random.default_rng(epoch).random()) * weights.mean()
+        return np.searchsorted(weights.cumsum()[:-1], turns)
 
     def batch(self, positions: Sequence[int], max_objects: int | None = None, *, pixels: bool = True) -> Batch:
         """The images at `positions`, with room for `max_objects` each, or for the most that one of them has."""

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from detection_assets.errors import UserError
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import XYXY
+from detection_assets.inference.box_masks import masks_for_boxes
 from detection_assets.inference.detections import Picture, detect
 from detection_assets.inference.devices import choose_hardware
 from detection_assets.inference.torch_engine import torch_engine
@@ -192,3 +193,12 @@ def test_grid_with_both_is_exported_for_any_shape_and_for_no_detection(tmp_path)
         expected = torch_engine(detector, choose_hardware("cpu", "float32"))(images).outputs()
         assert served["mask"].shape == (count, 128, 128)
         torch.testing.assert_close(served, expected, atol=1e-3, rtol=0, check_dtype=False)
+
+
+@pytest.mark.thorough
+def test_a_labelled_box_becomes_its_discs_mask(tmp_path):
+    disc_on_blue().save(tmp_path / "disc.png")
+    [[mask]] = masks_for_boxes(SAM, [(tmp_path / "disc.png", np.array([[178.0, 38, 282, 142]]))])
+    found = rle.sample(mask, 224, np.arange(320), np.arange(224))
+    disc = np.array(disc_on_blue())[..., 0] == 220
+    assert (found & disc).sum() / (found | disc).sum() > 0.95
