@@ -15,7 +15,8 @@ from benchmarks.common import prepare, project
 from detection_assets.formats.registry import write_dataset
 from detection_assets.pipeline.model import ModelPipeline
 
-WAYS = ("full", "partial", "naive")
+# `third` has every label of a third of the photos, and so as many labels as `partial` has.
+WAYS = ("full", "partial", "naive", "third")
 
 
 def dealt(train, thirds, by_subject):
@@ -37,11 +38,11 @@ def written_sources(folder, aquarium, way, by_subject):
     entries = [{"path": "judged"}]
     for number, classes in enumerate(thirds):
         part = train.of_images(train.images[sources == number])
-        part = part if way == "full" else part.of_classes(classes)
+        part = part if way in ("full", "third") else part.of_classes(classes)
         part = replace(part, class_ids=aquarium.class_ids) if way == "naive" else part
         write_dataset(part, folder / f"third{number}", "coco")
         entries.append({"path": f"third{number}", "split": "train"})
-    return entries
+    return entries[:2] if way == "third" else entries
 
 
 def run(folder, aquarium, way, by_subject, model):
@@ -62,6 +63,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         aquarium = prepare(stages(Path(scratch), "aquarium", {})).dataset()
         for seed, way in itertools.product(options.seeds, options.ways):
-            model = options.model | {"seed": seed}
+            model = options.model | {"seed": seed, "epochs": options.model["epochs"] * (3 if way == "third" else 1)}
             result = run(Path(scratch, f"{way}{seed}"), aquarium, way, options.by_subject, model)
             print(f"{way}, seed {seed}: {result}", flush=True)
