@@ -30,6 +30,7 @@ from detection_assets.settings.datasets import (
 from detection_assets.settings.gate import Gate
 from detection_assets.settings.models import ModelSettings
 from detection_assets.store.atomic import publishing
+from detection_assets.store.fingerprints import fingerprint
 
 # A model's assets and report stand beside its dataset's, so it may not take these names.
 RESERVED_NAMES = (
@@ -43,6 +44,7 @@ RESERVED_NAMES = (
     "champion",
     "suggestions",
     "suspects",
+    "catalog",
 )
 
 
@@ -62,6 +64,7 @@ class DatasetSettings(SplitSettings, ReadingSettings):
     max_dropped: float = Field(0.05, ge=0, le=1)
     iou_thresholds: list[Annotated[float, Field(gt=0, le=1)]] = Field(list(COCO_IOUS), min_length=1)
     precision_target: float | None = Field(None, gt=0, le=1)
+    score_thresholds: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     max_latency_ms: float | None = Field(None, gt=0)
     gate: Gate = Gate()
     schedule: str | None = None
@@ -162,8 +165,15 @@ def _kind_alone(value: Any) -> Any:
 class Project(Settings):
     output: Location = Field(Path("data/store"), validate_default=True)
     webhook: str | None = Field(None, pattern=r"^(https?://|\$)")  # a URL, or `$NAME` to keep it in the environment
+    ui_url: str | None = Field(None, pattern=r"^https?://")  # for the webhook's links
+    reports_url: str | None = Field(None, pattern=r"^https?://")  # of a server of `<output>/reports`
     executor: Annotated[Executor, BeforeValidator(_kind_alone)] = Executor()
     datasets: Annotated[dict[Name, DatasetSettings], AfterValidator(_check_distinct)]
+
+    @property
+    def reports_port(self) -> int:
+        """On which `ui` serves the reports. Links outlive a process, so it follows from the store's place."""
+        return 20_000 + int(fingerprint(str(self.output)), 16) % 10_000
 
     def with_dataset(self, name: str, settings: DatasetSettings) -> Self:
         return self.model_copy(update={"datasets": self.datasets | {name: settings}})

@@ -19,8 +19,6 @@ from detection_assets.pipeline.pruning import prune
 from detection_assets.project import DatasetSettings, Project, dataset_name, load_project, project_path
 from detection_assets.settings.base import parse
 from detection_assets.settings.card import read_card
-from detection_assets.stages.reports import PAGE_FILE
-from detection_assets.state.history import History
 
 logger = logging.getLogger(__name__)
 
@@ -74,12 +72,11 @@ def train(
         export = pipeline.export()
         for decision in promote_best(dataset):
             webhook.announce(dataset, logger, decision)
-        page, _, _ = pipeline.report()
+        _, page, _ = pipeline.report()
         folder = export.folder if export.facts.verified else pipeline.current_model().folder  # which has no ONNX
         model = Model(folder, calibration=read_card(export.folder).calibration)
         model.metrics = pipeline.metrics().table()
-        kept = History(dataset.state).report(model_name, model.version)
-        model.report = kept if kept.exists() else page.folder / PAGE_FILE
+        model.report = page
         prune(dataset)
     return model
 

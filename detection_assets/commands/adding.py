@@ -29,6 +29,7 @@ from detection_assets.settings.base import Name, parse
 from detection_assets.settings.datasets import SourceSettings, dataset_place
 from detection_assets.stages.ingest import MaskFacts
 from detection_assets.store.stage import Artifact
+from detection_assets.wording import counted
 
 _PLACES = ("images", "unlabelled", "splits")  # the settings that are paths
 
@@ -120,7 +121,7 @@ def _print_effects(source: SourcePipeline, merged: MaskFacts) -> None:
     own = merged.sources[source.name]
     known = {name for other, facts in merged.sources.items() if other != source.name for name in facts.classes}
     if own.corrections:
-        print(f"It corrects {own.corrections:,} images of earlier sources, which keep their splits.")
+        print(f"It corrects {counted(own.corrections, 'image')} of earlier sources. Their splits stay.")
     if new := [name for name in own.classes if name not in known]:
         print(plain(f"New classes, which are unknown in the other sources' images: {', '.join(new[:30])}."))
     if unknown := [name for name in merged.class_ids if name not in own.classes]:
@@ -133,7 +134,7 @@ def _print_next_step(name: str, blocking: list[Finding]) -> None:
     if blocking:
         print("As it stands, its audit will refuse it:")
         for finding in blocking:
-            print(f"  {finding.name}: {finding.summary}.")
+            print(f"  {finding.name}: {finding.summary}. {finding.next_step}")
         print(f"A run writes its profile, which shows every problem: detection-assets run {name}")
     else:
         print(f"Train it: detection-assets run {name}")

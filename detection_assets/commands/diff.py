@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from detection_assets.commands.output import plain, print_json, print_table
+from detection_assets.commands.output import print_json, print_table
 from detection_assets.errors import UserError
 from detection_assets.evaluation.bootstrap import Difference
 from detection_assets.evaluation.diff import AccuracyDiff, DataDiff
@@ -46,7 +46,7 @@ def _print_data(data: DataDiff) -> None:
 
 def _print_accuracy(accuracy: AccuracyDiff) -> None:
     def row(name: str, gap: Difference) -> tuple[str, ...]:
-        interval = f"{gap.low:+.3f} to {gap.high:+.3f}"
+        interval = f"{gap.low:+.3f} to {gap.high:+.3f}" if gap.is_tested else ""
         return name, f"{gap.second:.3f}", f"{gap.first:.3f}", f"{gap.difference:+.3f}", interval, gap.verdict
 
     sources = [row(f"the source {name}", gap) for name, gap in accuracy.sources.items()]
@@ -70,4 +70,4 @@ def _print(columns: list[str], rows: Sequence[Sequence[Any]]) -> None:
         print()
         print_table(columns, rows[:_ROWS])
     if len(rows) > _ROWS:
-        print(plain(f"and {len(rows) - _ROWS:,} more rows, which `--json` gives"))
+        print(f"and {len(rows) - _ROWS:,} more, which `--json` gives")

@@ -19,6 +19,7 @@ def promote(name: str, version: str) -> None:
         webhook.announce(dataset, logger, release)
     state = "now" if release else "already"
     print(f"The champion of {name} is {state} {chosen.model} {chosen.version}, at {Registry(dataset.state).link}")
+    _show(dataset)
 
 
 def rollback(name: str) -> None:
@@ -30,6 +31,14 @@ def rollback(name: str) -> None:
         print(f"To undo this: detection-assets promote {name} {registry.releases()[-1].version}")
     else:
         print(f"The damaged champion is out of service, and {name} has none until its next run")
+    dataset.reports.refresh()
+    _show(dataset)
+
+
+def _show(dataset: DatasetPipeline) -> None:
+    from detection_assets.orchestration.running import show_champion  # Dagster takes a second, so service goes first
+
+    show_champion(dataset)
 
 
 def export(name: str, folder: Path, model: str | None, *, int8: bool, nms: bool) -> None:

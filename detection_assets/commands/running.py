@@ -1,6 +1,7 @@
 """`run` and `ui`: Dagster, with output that is meant for people."""
 
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -18,8 +19,10 @@ from detection_assets.models.ensemble import EnsembleSettings
 from detection_assets.orchestration.running import Event, execute, use_project_home
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.pipeline.webhook import UI_VARIABLE
 from detection_assets.project import DatasetSettings, load_project
 from detection_assets.store.tables import SPLITS
+from detection_assets.wording import counted
 
 _HEARTBEAT_SECONDS = 300  # off a terminal, between the lines that show that a training is alive
 
@@ -54,8 +57,12 @@ def run(names: list[str], model: str | None, assignments: dict[str, Any]) -> Non
 
 
 def ui(port: int) -> None:
-    load_project()  # a fault in it is one message here, and a stack trace there
+    project = load_project()  # a fault in it is one message here, and a stack trace there
     use_project_home()
+    os.environ[UI_VARIABLE] = f"http://127.0.0.1:{port}"
+    if not project.reports_url:
+        place = [str(project.output / "reports"), str(project.reports_port)]
+        subprocess.Popen([sys.executable, "-m", "detection_assets.serving.reports", *place], start_new_session=True)
     serving = ["--host", "127.0.0.1", "--port", str(port)]
     python = [sys.executable, "-W", "ignore"]  # it would advise `dg dev`, which is another package
     os.execv(sys.executable, [*python, "-m", "dagster", "dev", "-m", "detection_assets.definitions", *serving])
@@ -153,7 +160,7 @@ class _Display:
             self.errors.append(f"{Path(self._name, event.asset)}: {event.text.rstrip()}")
         elif event.kind == "warning" and event.asset not in ("masks", "audit"):  # their lines count theirs
             self._print(f"Warning: {event.text}")
-        elif event.kind == "info" and (not event.asset or (is_training and is_due)):
+        elif event.kind == "info" and (not event.asset or (is_training and is_due) or event.text.startswith("Back to")):
             self._print(f"  {event.text}")
 
     def _print(self, line: str) -> None:
@@ -163,16 +170,24 @@ class _Display:
     def _described(self, asset: str, facts: Any) -> str | None:
         match asset.rpartition("/")[2]:
             case "masks":
-                problems = f"; the profile lists {facts['problems']:,} problems" if facts["problems"] else ""
+                problems = f"; the profile lists {counted(facts['problems'], 'problem')}" if facts["problems"] else ""
                 return f"{facts['images']:,} images, {facts['dagster/row_count']:,} objects{problems}"
             case "splits":
-                return ", ".join(f"{split} {facts[split]:,}" for split in SPLITS)
+                return ", ".join(
+                    f"{name.replace('_', ' ')} {facts[name]:,}"
+                    for name in (*SPLITS, "set_aside")
+                    if facts[name] or name in SPLITS
+                )
             case "audit":
                 warnings = f", with warnings: {facts['warnings']}" if "warnings" in facts else ""
                 return ("fails" if facts["blocked"] else "passes") + warnings
             case "model":
-                trained = f"{facts['epochs']} epochs on {facts['hardware']}" if "epochs" in facts else "an ensemble"
-                return f"version {facts['version']}, {trained if facts.get('trained', True) else 'unchanged'}"
+                trained = (
+                    f"{counted(facts['epochs'], 'epoch')} on {facts['hardware']}"
+                    if "epochs" in facts
+                    else "an ensemble"
+                )
+                return f"version {facts['version']}, {trained if facts.get('trained', True) else 'not trained again'}"
             case "metrics":
                 return ", ".join(
                     f"{key[:-3].replace('_', ' ')} AP {facts[key]:.3f}" for key in facts if key.endswith("_ap")
@@ -182,7 +197,7 @@ class _Display:
                     f", since {facts['obstacle']}" if "obstacle" in facts else ""
                 )
             case "suspects" if facts["dagster/row_count"]:
-                return f"{facts['dagster/row_count']:,} likely label mistakes: {facts['report']}"
+                return f"{counted(facts['dagster/row_count'], 'likely label mistake')}: {facts['report']}"
             case "submission" | "suggestions":
                 return (
                     facts.get("note") or f"{facts['dagster/row_count']:,} rows in {facts.get('path', facts['folder'])}"

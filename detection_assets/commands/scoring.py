@@ -61,6 +61,7 @@ def _score(dataset: Dataset, labels: Path, predictions: Path, reading: Reading, 
             f"(95% interval {comparison.low:+.4f} to {comparison.high:+.4f})."
         )
     if report:
+        from detection_assets.reports import verdict
         from detection_assets.reports.model_report import ReportInputs, model_report
 
         standard = metrics if not (ious or only) else scoring.table()
@@ -75,10 +76,11 @@ def _score(dataset: Dataset, labels: Path, predictions: Path, reading: Reading, 
             predictions.resolve().name,
             {split: scoring},
             standard.assign(split=split),
+            verdict=[
+                *([verdict.of_comparison(comparison, str(against))] if comparison else []),
+                *verdict.of_classes(standard, split, precision_target=None),
+            ],
             provenance=made,
-            rival=str(against or ""),
-            comparison=comparison,
-            lists_suspects=True,
         )
         write_text(report, model_report(inputs))
         notes.append(f"Report: {report}")

@@ -34,7 +34,7 @@ def summary(dataset: DatasetPipeline, models: list[str]) -> list[str]:
         shown = max(
             reported, key=lambda each: (bool(champion and each.version == champion.version), each.ap.get("val_box", 0))
         )
-        lines.append(f"  Report: {shown.report}")
+        lines.append(f"  Report: {dataset.reports.folder / f'{shown.model}.html'}")
     return list(map(plain, lines))
 
 

@@ -11,6 +11,7 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.masks import DecodedFacts, Losses
 from detection_assets.datasets.profile import SMALLEST_SIDE, object_sides
 from detection_assets.geometry.framing import Framing
+from detection_assets.wording import counted, listed
 
 MAX_SHRINKAGE = 0.10
 RARE_OBJECTS = 10
@@ -19,22 +20,60 @@ NEVER_LABELLED = ("unlabelled_image", "unfinished_task")  # the kinds of problem
 
 class Check(NamedTuple):
     description: str
-    blocks: bool  # training, when it fails
+    next_step: str  # when it fails
+    blocks: bool = False  # training
 
 
 CHECKS = {
-    "usable_data": Check("There are images with objects to train on.", blocks=True),
-    "plausible": Check("As a whole, the labels are not absurd.", blocks=True),
-    "labels_dropped": Check("At most `max_dropped` of the labelled images and objects were dropped.", blocks=True),
-    "splits_filled": Check("Train and val both hold images with objects.", blocks=True),
-    "not_shrunk": Check(
-        "No class, and at most 10% of images and objects, has gone since the last accepted version.", blocks=True
+    "usable_data": Check(
+        "There are images with objects to train on.",
+        "The problems say why labels were dropped. If the photos lie apart from them, set `images`.",
+        blocks=True,
     ),
-    "no_leaks": Check("No picture or group was in two splits. Offenders are set aside.", blocks=False),
-    "no_duplicates": Check("No image repeats or nearly repeats another.", blocks=False),
-    "class_names": Check("No class is rare, or looks like a typo of another.", blocks=False),
-    "classes_in_splits": Check("Every class occurs in every split.", blocks=False),
-    "object_sizes": Check("Objects are large enough at each model's input size.", blocks=False),
+    "plausible": Check(
+        "As a whole, the labels are not absurd.",
+        "Look at the profile's pictures, and then mend the labels or give the setting that is named.",
+        blocks=True,
+    ),
+    "labels_dropped": Check(
+        "At most `max_dropped` of the labelled images and objects were dropped.",
+        "Mend the files that the problems name. To train without them, raise `max_dropped`.",
+        blocks=True,
+    ),
+    "splits_filled": Check(
+        "Train and val both hold images with objects.",
+        "Add labelled images, or loosen `group_by` or `duplicates`. `resplit: true` deals given splits afresh.",
+        blocks=True,
+    ),
+    "not_shrunk": Check(
+        "No class, and at most 10% of images and objects, has gone since the last accepted version.",
+        "Check that the data has been copied whole. If the loss is meant, run once with `--set accept_shrink=true`.",
+        blocks=True,
+    ),
+    "all_labelled": Check(
+        "No photo among the labelled ones lacks labels. Those that do are set aside.",
+        "Label them; `prelabel` gives a start. If they really hold no object, set `missing_labels: background`.",
+    ),
+    "no_leaks": Check(
+        "No picture or group was in two splits. Offenders are set aside.",
+        "The figures here are sound. To use those images too, set `resplit: true`.",
+    ),
+    "no_duplicates": Check(
+        "No image repeats or nearly repeats another.",
+        "Delete needless copies. If they are frames of one clip, keep those in one split with `group_by`.",
+    ),
+    "class_names": Check(
+        "No class is rare, or looks like a typo of another.",
+        "Label more of a rare class, or leave it out with `classes`. `rename_classes` mends a typo.",
+    ),
+    "classes_in_splits": Check(
+        "Every class occurs in every split.",
+        "Such a class is not learnt, or not measured. Label more of it, or move an image with a `splits:` file.",
+    ),
+    "object_sizes": Check(
+        "Objects are large enough at each model's input size.",
+        "Change that in the project file. Training and prediction will take longer.",
+    ),
 }
 
 
@@ -44,6 +83,11 @@ class Finding:
     passed: bool
     summary: str
     offenders: list[dict[str, Any]] = field(default_factory=list)  # rows of a table, whose columns vary by check
+    unlisted: int = 0  # the further offenders
+
+    @property
+    def next_step(self) -> str:
+        return CHECKS[self.name].next_step
 
     @property
     def blocks(self) -> bool:
@@ -75,20 +119,22 @@ def audit(
     objects = dataset.objects_with_images().dropna(subset="split")
     by_split = pd.crosstab(objects.class_name, objects.split)
     leaks = problems[problems.kind == "split_leak"]
+    unlabelled = problems[problems.kind.isin(NEVER_LABELLED)]
     twins = problems[problems.kind.isin(["duplicate", "near_duplicate"])]
     absent = by_split[(by_split == 0).any(axis=1)].reset_index()
     return [
-        Finding("usable_data", len(objects) > 0, f"{len(dataset.images)} usable images hold {len(objects)} objects"),
+        Finding("usable_data", len(objects) > 0, f"the splits hold {counted(len(objects), 'object')}"),
         Finding(
             "plausible", not decoded.doubts, " ".join(decoded.doubts).removesuffix(".") or "the labels are plausible"
         ),
         _labels_dropped(problems, decoded, max_dropped),
         _splits_filled(objects, len(leaks)),
         shrinkage,
-        _listed("no_leaks", leaks, f"{len(leaks)} leaks across splits are repaired"),
-        _listed("no_duplicates", twins, f"{len(twins)} pairs of images are the same or nearly so"),
+        _listed("all_labelled", unlabelled, f"no labels were found for {counted(len(unlabelled), 'photo')}"),
+        _listed("no_leaks", leaks, f"{counted(len(leaks), 'leak')} across splits had to be repaired"),
+        _listed("no_duplicates", twins, f"the data has {counted(len(twins), 'pair')} of same or similar images"),
         _class_names(by_split.sum(axis=1), problems),
-        _listed("classes_in_splits", absent, f"{len(absent)} classes are missing from a split"),
+        _listed("classes_in_splits", absent, f"a split lacks {listed(absent.class_name) or 'no class'}"),
         _object_sizes(objects, framings),
     ]
 
@@ -110,13 +156,13 @@ def not_shrunk(now: Census, accepted: Census, renamed: Collection[str] = ()) -> 
     if not gone:
         return Finding("not_shrunk", True, "the data has not shrunk")
     summary = ", ".join(f"{row['what']} fell from {row['accepted']} to {row['now']}" for row in gone[:5])
-    return Finding("not_shrunk", False, f"{summary}. If that is meant, run the audit with `accept_shrink: true`", gone)
+    return Finding("not_shrunk", False, f"{summary}; `accept_shrink` accepts that", gone)
 
 
 def _listed(name: str, offenders: pd.DataFrame, summary: str, passed: bool | None = None) -> Finding:
-    shown = offenders.head(100).astype(object)
+    shown = offenders.head(100).convert_dtypes().astype(object)
     rows = shown.where(shown.notna(), None).to_dict("records")
-    return Finding(name, offenders.empty if passed is None else passed, summary, rows)
+    return Finding(name, offenders.empty if passed is None else passed, summary, rows, len(offenders) - len(rows))
 
 
 def _labels_dropped(problems: pd.DataFrame, decoded: DecodedFacts, max_dropped: float) -> Finding:
@@ -145,18 +191,19 @@ def _labels_dropped(problems: pd.DataFrame, decoded: DecodedFacts, max_dropped: 
 def _splits_filled(objects: pd.DataFrame, leaks: int) -> Finding:
     filled = set(objects.split[~(objects.is_crowd | objects.is_difficult)])
     if empty := [split for split in ("train", "val") if split not in filled]:
-        advice = "add images, or loosen `group_by` or `duplicates`"
-        if leaks:
-            advice = f"{leaks:,} photos are in two splits, and `resplit: true` deals the splits afresh"
-        return Finding("splits_filled", False, f"{' and '.join(empty)} would hold no objects: {advice}")
+        cause = f", after {counted(leaks, 'leak')} across splits; see `resplit: true`" if leaks else ""
+        return Finding("splits_filled", False, f"{' and '.join(empty)} would hold no objects{cause}")
     return Finding("splits_filled", True, "train and val hold objects")
 
 
 def _class_names(counts: pd.Series, problems: pd.DataFrame) -> Finding:
     typos = problems.loc[problems.kind == "look_alike_class", ["file", "message"]]
-    rare = [f"{name!r} has only {count} objects" for name, count in counts.items() if count < RARE_OBJECTS]
-    offenders = pd.concat([typos, pd.DataFrame({"file": "", "message": rare})])
-    return _listed("class_names", offenders, f"{len(rare)} rare classes, {len(typos)} labels that may be typos")
+    rare = counts[counts < RARE_OBJECTS]
+    messages = [f"{name!r} has only {counted(count, 'object')}" for name, count in rare.items()]
+    offenders = pd.concat([typos, pd.DataFrame({"file": "", "message": messages})])
+    parts = [f"under {RARE_OBJECTS} objects of {listed(rare.index)}"] if len(rare) else []
+    parts += [f"{counted(len(typos), 'label')} whose class may be a typo"] if len(typos) else []
+    return _listed("class_names", offenders, f"the data has {', and '.join(parts) or 'no rare class or likely typo'}")
 
 
 def _object_sizes(objects: pd.DataFrame, framings: Mapping[str, Framing]) -> Finding:

@@ -7,35 +7,18 @@ import pandas as pd
 
 from detection_assets.evaluation import coco
 from detection_assets.evaluation.scoring import Scoring
+from detection_assets.geometry.boxes import XYXY
 
-# TIDE's error types: what each is, and what usually mends it.
-_ERRORS = {
-    "Cls": (
-        "Wrong class",
-        "Objects are found, but misnamed. Label more of the classes that the matrix below mixes up.",
-    ),
-    "Loc": (
-        "Poor box",
-        "Objects are found, but the box overlaps them by under half. Raise image_size, or train longer.",
-    ),
-    "Both": ("Wrong class and poor box", "Detections are wrong in both class and place. Train for longer."),
-    "Dupe": ("Duplicate", "Objects are detected twice. Check that touching objects are labelled consistently."),
-    "Bkg": (
-        "False alarm",
-        "Detections fall on background. Look for missing labels below, and add images without objects.",
-    ),
-    "Miss": ("Missed", "Objects go undetected. Label more like the misses below; if they are small, raise image_size."),
+_TIDE_ERRORS = {
+    "Cls": "Wrong class",
+    "Loc": "Poor box",
+    "Both": "Wrong class and poor box",
+    "Dupe": "Duplicate",
+    "Bkg": "False alarm",
+    "Miss": "Missed",
 }
-_LOOSE = (
-    "Boxes count at IoU 0.5 but fail stricter thresholds. "
-    "Raise image_size, train for longer, and check that labels are drawn tightly."
-)
-
-
-class Cost(NamedTuple):
-    name: str
-    ap: float  # what mending it would gain, from 0 to 1
-    advice: str
+FALSE_ALARM = "false alarm"
+_TOUCHING_IOU = 0.1
 
 
 class CalibrationBin(NamedTuple):
@@ -43,16 +26,10 @@ class CalibrationBin(NamedTuple):
     precision: float  # the share of its detections that are correct
 
 
-def error_costs(scoring: Scoring) -> list[Cost]:
+def error_costs(scoring: Scoring) -> dict[str, float]:
     """The AP50 that mending each type of error would gain."""
     gains = scoring.evaluation("box").tide_errors()["delta_ap"]
-    return [Cost(name, gains[key], advice) for key, (name, advice) in _ERRORS.items()]
-
-
-def looseness(scoring: Scoring) -> Cost:
-    """The gap between AP50 and AP, which TIDE's types leave out."""
-    by_iou = np.nanmean(coco.precisions(scoring.evaluation("box"))[..., 0], axis=(1, 2))
-    return Cost("Loose boxes", by_iou[0] - by_iou.mean(), _LOOSE)
+    return {name: gains[key] for key, name in _TIDE_ERRORS.items()}
 
 
 def confusion(scoring: Scoring) -> np.ndarray:
@@ -76,3 +53,19 @@ def mistakes(scoring: Scoring) -> tuple[pd.DataFrame, pd.DataFrame]:
     missed[matches.label[0, reported & matches.hit[0]]] = False
     false_alarm = reported & matches.counted[0] & ~matches.hit[0]
     return eval_set.labels[missed], eval_set.detections[false_alarm]
+
+
+def mistake_kinds(scoring: Scoring) -> pd.DataFrame:
+    """Each mistake once, with its `kind`. A label that a wrong detection lies on is not also missed."""
+    eval_set = scoring.eval_set
+    missed, alarms = mistakes(scoring)
+    pairs = pd.DataFrame(eval_set.pairs(any_class=True)._asdict())
+    pairs = pairs[pairs.detection.isin(alarms.index) & (pairs.iou >= _TOUCHING_IOU)]
+    pairs = pairs.sort_values("iou").drop_duplicates("detection", keep="last").set_index("detection")
+    same_class = eval_set.labels.category.to_numpy()[pairs.label] == alarms.category[pairs.index]
+    is_close = pairs.iou >= 0.5
+    kinds = np.select([is_close & same_class, is_close, same_class], ["duplicate", "wrong class", "poor box"], "")
+    pairs = pairs.assign(kind=kinds)[kinds != ""]
+    alarms = alarms.assign(kind=pairs.kind.reindex(alarms.index, fill_value=FALSE_ALARM))
+    missed = missed[~missed.index.isin(pairs.label)].assign(kind="missed")
+    return pd.concat([missed, alarms], ignore_index=True)[["image_id", "class_name", "kind", *XYXY]]

@@ -81,4 +81,4 @@ def _check_floor(floor: Floor, metrics: pd.DataFrame) -> Verdict:
     if value is None:
         return Verdict(False, f"{name} was not measured, so it cannot meet its floor of {floor.min:g}")
     passed = value >= floor.min
-    return Verdict(passed, f"{name} is {value:.3f}, {'meeting' if passed else 'under'} its floor of {floor.min:g}")
+    return Verdict(passed, f"{name} is {value:.3f}, {'meeting' if passed else 'under'} its floor of {floor.min:.3g}")

@@ -12,6 +12,7 @@ FINDING = ["image_id", "kind", "labelled_as", "class_name", "suspicion", *XYXY] 
 WRONG_CLASS = "wrong class"
 MISSING_LABEL = "missing label"
 
+_LEAST_SCORE = 0.2  # a class's threshold can lie far lower
 _NEAR_IOU = 0.3
 _PART = 0.7  # of a box, that lies within another
 _FOLDS = 5
@@ -23,7 +24,7 @@ _LEAST_LEAD = 0.4  # of another class over the label's, where 1 is a typical obj
 def contradicted_labels(scoring: Scoring) -> pd.DataFrame:
     """Labels on which the detector reports another class, and not theirs. It must not have trained on them."""
     eval_set = scoring.eval_set
-    missed, alarms = mistakes(scoring)
+    missed, alarms = _sure_mistakes(scoring)
     pairs = pd.DataFrame(eval_set.pairs(any_class=True)._asdict())
     pairs = pairs[(pairs.iou >= ON_LABEL_IOU) & pairs.detection.isin(alarms.index) & pairs.label.isin(missed.index)]
     pairs = pairs.sort_values("iou").drop_duplicates("label", keep="last")
@@ -40,10 +41,15 @@ def contradicted_labels(scoring: Scoring) -> pd.DataFrame:
 
 def unlabelled_detections(scoring: Scoring) -> pd.DataFrame:
     """Reported detections that lie on no label, and are neither a part nor a group of labelled objects."""
-    _, alarms = mistakes(scoring)
+    _, alarms = _sure_mistakes(scoring)
     alarms = alarms[~alarms.index.isin(_explained(scoring.eval_set))]
     rows = alarms.assign(kind=MISSING_LABEL, labelled_as=None, suspicion=0.8 * _sureness(alarms, scoring))
     return rows[FINDING]
+
+
+def _sure_mistakes(scoring: Scoring) -> tuple[pd.DataFrame, pd.DataFrame]:
+    missed, alarms = mistakes(scoring)
+    return missed, alarms[alarms.score >= _LEAST_SCORE]
 
 
 def _explained(eval_set: EvalSet) -> np.ndarray:

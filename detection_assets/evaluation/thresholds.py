@@ -1,6 +1,7 @@
 """Operating points: the score above which a detection, or an attribute, is reported."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -77,6 +78,42 @@ def operating_points(matches: Matches, thresholds: Mapping[str, float]) -> pd.Da
         precision=points.hits / (points.hits + points.false_alarms),
         recall=points.hits / points.objects,
     )
+
+
+def switched_off(thresholds: Mapping[str, float]) -> list[str]:
+    return [name for name, threshold in thresholds.items() if threshold >= 1]
+
+
+class CurvePoint(NamedTuple):
+    threshold: float
+    hits: int
+    false_alarms: int
+
+
+class ThresholdCurve(NamedTuple):
+    class_name: str
+    objects: int
+    points: list[CurvePoint]  # by rising threshold
+    chosen: int  # the point of its own threshold
+
+
+def threshold_curves(matches: Matches, classes: Iterable[str], thresholds: Mapping[str, float]) -> list[ThresholdCurve]:
+    """What each class would give at every hundredth, and at its own threshold."""
+    eval_set = matches.eval_set
+    detections = eval_set.detections[["class_name", "score"]].assign(hit=matches.hit[0])[matches.counted[0]]
+    objects = eval_set.labels.class_name[~eval_set.ignored].value_counts()
+    curves = []
+    for name in classes:
+        own = detections[detections.class_name == name]
+        chosen = thresholds.get(name, 0.5)
+        steps = np.union1d(np.arange(101) / 100, chosen)
+        hits, alarms = (
+            len(scores) - np.searchsorted(np.sort(scores), steps)
+            for scores in (own.score[own.hit], own.score[~own.hit])
+        )
+        points = list(map(CurvePoint, steps.round(4).tolist(), hits.tolist(), alarms.tolist()))
+        curves.append(ThresholdCurve(name, int(objects.get(name, 0)), points, int(np.searchsorted(steps, chosen))))
+    return curves
 
 
 def figures(points: pd.DataFrame) -> Iterator[MetricRow]:

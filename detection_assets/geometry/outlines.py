@@ -1,4 +1,4 @@
-"""A mask as one polygon, for formats that hold nothing else."""
+"""A mask as polygons, for pages and for formats that hold nothing else."""
 
 from collections import defaultdict
 
@@ -23,13 +23,19 @@ def outline(mask: str, height: int, width: int) -> np.ndarray:
     Holes and separate pieces are joined by bridges that are walked there and back, and so enclose nothing.
     """
     crop, left, top = rle.to_crop(mask, height, width)
-    rings = _rings(np.pad(crop, 1))
+    borders = _rings(np.pad(crop, 1))
     points: list[Point] = []
-    for ring in rings:
-        home = rings[0][0]
+    for ring in borders:
+        home = borders[0][0]
         elbow = (ring[0][0], home[1])  # bridges follow the pixel grid, where rasterisers do not round
         points += [elbow, *ring, ring[0], elbow, home] if points else [*ring, home]
-    return np.array(points[:-1] if len(rings) == 1 else points) + np.array([left - 1, top - 1])
+    return np.array(points[:-1] if len(borders) == 1 else points) + np.array([left - 1, top - 1])
+
+
+def rings(mask: str, height: int, width: int) -> list[np.ndarray]:
+    """The (n, 2) corners of each piece and hole."""
+    crop, left, top = rle.to_crop(mask, height, width)
+    return [np.add(ring, [left - 1, top - 1]) for ring in _rings(np.pad(crop, 1))]
 
 
 def _rings(pixels: np.ndarray) -> list[list[Point]]:
@@ -39,7 +45,7 @@ def _rings(pixels: np.ndarray) -> list[list[Point]]:
         rows, columns = np.nonzero(pixels & ~np.roll(pixels, (-dy, -dx), axis=(0, 1)))
         for x, y in zip(columns.tolist(), rows.tolist(), strict=True):
             onward[x + start[0], y + start[1]].append((x + end[0], y + end[1]))
-    rings = []
+    found = []
     for first in list(onward):
         path = [first]
         while onward[path[-1]]:
@@ -47,5 +53,5 @@ def _rings(pixels: np.ndarray) -> list[list[Point]]:
         if len(path) > 1:
             steps = np.diff(path, axis=0)
             turns = (steps != np.roll(steps, 1, axis=0)).any(axis=1)
-            rings.append([point for point, turn in zip(path, turns, strict=False) if turn])
-    return rings
+            found.append([point for point, turn in zip(path, turns, strict=False) if turn])
+    return found

@@ -2,16 +2,21 @@
 
 import json
 import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
 
 from detection_assets.errors import UserError
 from detection_assets.orchestration.building import identifier
+from detection_assets.orchestration.scanning import scanned
 from detection_assets.pipeline import webhook
 from detection_assets.pipeline.dataset import DatasetPipeline
-from detection_assets.store.fingerprints import fingerprint
-from detection_assets.store.stage import identity
+from detection_assets.project import Project
+from detection_assets.store.atomic import discard, write_text
+
+_START_UP = timedelta(minutes=1)  # from a run's start until it holds its dataset
 
 
 def job_name(dataset: DatasetPipeline) -> str:
@@ -19,23 +24,65 @@ def job_name(dataset: DatasetPipeline) -> str:
 
 
 def dataset_job(dataset: DatasetPipeline) -> Any:
-    selection = dg.AssetSelection.key_prefixes([dataset.name]) | dg.AssetSelection.assets("catalog")
+    selection = dg.AssetSelection.key_prefixes([dataset.name])
     return dg.define_asset_job(
         job_name(dataset), selection, description=f"Bring {dataset.name} up to date, from its files to its champion."
     )
 
 
-def _waiting(instance: dg.DagsterInstance, dataset: DatasetPipeline) -> dg.SkipReason | None:
-    """One run in the queue is enough. Started runs do not count: a killed one stays so for ever."""
-    waiting = instance.get_run_ids(
-        dg.RunsFilter(job_name=job_name(dataset), statuses=[dg.DagsterRunStatus.QUEUED]), limit=1
+def _is_busy(instance: dg.DagsterInstance, dataset: DatasetPipeline) -> bool:
+    """Whether a run holds the dataset or is about to. Dagster's own word will not do: a killed run stays started."""
+    status = dg.DagsterRunStatus
+    waiting = dg.RunsFilter(job_name=job_name(dataset), statuses=[status.QUEUED])
+    starting = dg.RunsFilter(
+        job_name=job_name(dataset),
+        statuses=[status.NOT_STARTED, status.STARTING, status.STARTED],
+        updated_after=datetime.now(UTC) - _START_UP,
     )
-    return dg.SkipReason("A run is already waiting to start.") if waiting else None
+    return dataset.state.is_running() or any(instance.get_run_ids(runs, limit=1) for runs in (waiting, starting))
+
+
+def _waiting_tick(dataset: DatasetPipeline) -> Path:
+    """A file that stands for all the ticks that came during a run."""
+    return dataset.cache.memos / "waiting_tick"
+
+
+def waiting_tick_sensor(dataset: DatasetPipeline) -> dg.SensorDefinition:
+    @dg.sensor(
+        name=f"{identifier(dataset.name)}_waiting_tick",
+        job_name=job_name(dataset),
+        default_status=dg.DefaultSensorStatus.RUNNING,
+        description="Starts one run for the ticks that came during another, unless that one was terminated.",
+    )
+    def waiting_tick(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        marker = _waiting_tick(dataset)
+        if not marker.exists():
+            return dg.SkipReason("No tick is waiting.")
+        if _is_busy(context.instance, dataset):
+            return dg.SkipReason("A tick waits for the present run to end.")
+        since = datetime.fromtimestamp(marker.stat().st_mtime, UTC)
+        discard(marker)
+        ended = dg.RunsFilter(
+            statuses=[dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED], updated_after=since
+        )
+        if any(_is_of(run, dataset) for run in context.instance.get_runs(ended)):
+            return dg.SkipReason("The run was terminated, so the waiting tick is dropped.")
+        return dg.RunRequest()
+
+    return waiting_tick
+
+
+def _is_of(run: dg.DagsterRun, dataset: DatasetPipeline) -> bool:
+    return run.job_name == job_name(dataset) or any(key.path[0] == dataset.name for key in run.asset_selection or ())
 
 
 def dataset_schedule(dataset: DatasetPipeline) -> dg.ScheduleDefinition:
     def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        return _waiting(context.instance, dataset) or dg.RunRequest()
+        if _is_busy(context.instance, dataset):
+            write_text(_waiting_tick(dataset), "")
+            return dg.SkipReason("A run is going on. One more will start when it ends.")
+        discard(_waiting_tick(dataset))
+        return dg.RunRequest()
 
     try:
         return dg.ScheduleDefinition(
@@ -63,11 +110,8 @@ def change_sensor(dataset: DatasetPipeline) -> dg.SensorDefinition:
         description="Starts a run once the files' content has changed, and has then stopped changing.",
     )
     def changed(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        try:
-            scans = [source.scan() for source in dataset.sources]
-            content = fingerprint(identity(scans), dataset.settings.unlabelled and dataset.scan_unlabelled())
-        except UserError as error:  # a run will fail with it, and so be seen, once it has lasted
-            content = fingerprint(str(error))
+        if not (content := scanned(dataset)):
+            return dg.SkipReason("The files are still being read.")
         cursor = json.loads(context.cursor or "{}")
         if cursor.get("seen") != content:
             context.update_cursor(json.dumps(cursor | {"seen": content, "since": time.time()}))
@@ -76,13 +120,15 @@ def change_sensor(dataset: DatasetPipeline) -> dg.SensorDefinition:
             return dg.SkipReason("Nothing has changed.")
         if time.time() - cursor["since"] < settle:
             return dg.SkipReason("Waiting for the files to settle.")
+        if _is_busy(context.instance, dataset):
+            return dg.SkipReason("The files have changed; waiting for the present run to end.")
         context.update_cursor(json.dumps(cursor | {"launched": content}))
-        return _waiting(context.instance, dataset) or dg.RunRequest()
+        return dg.RunRequest()
 
     return changed
 
 
-def failure_sensor(url: str) -> dg.SensorDefinition:
+def failure_sensor(project: Project) -> dg.SensorDefinition:
     @dg.run_failure_sensor(
         name="report_failures", default_status=dg.DefaultSensorStatus.RUNNING, minimum_interval_seconds=10
     )
@@ -91,6 +137,6 @@ def failure_sensor(url: str) -> dg.SensorDefinition:
         causes = [getattr(event.event_specific_data, "error", None) for event in context.get_step_failure_events()]
         cause = next((error.message.strip() for error in causes if error), context.failure_event.message)
         run = context.dagster_run
-        webhook.post(url, context.log, "failed", f"{run.job_name} failed: {cause}", job=run.job_name, run_id=run.run_id)
+        webhook.post(project, context.log, "failed", f"{run.job_name} failed: {cause}", run.run_id, job=run.job_name)
 
     return report_failures

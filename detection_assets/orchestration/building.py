@@ -16,6 +16,9 @@ from detection_assets.store.stage import Artifact
 
 Body = Callable[[dg.AssetExecutionContext], Any]
 
+# For a page that tells of what other steps decide. It cannot depend on them, since it must be written if they fail.
+AFTER_THE_OTHERS = {"dagster/priority": "-1"}
+
 
 def identifier(name: str) -> str:
     return name.replace("-", "_")
@@ -45,7 +48,7 @@ def stage_asset(
             key=[dataset.name, *stage.split("/")],
             deps=[dg.AssetKey([dataset.name, *dep.split("/")]) for dep in deps],
             description=" ".join((body.__doc__ or "").split()),
-            group_name=identifier(dataset.name),
+            group_name=identifier("/".join([dataset.name, *stage.split("/")[:-1]])),
             kinds=kinds,
             required_resource_keys={lock_key(dataset)},
             **options,
@@ -70,13 +73,24 @@ def result(
     if "rows" in shown:
         shown["dagster/row_count"] = shown.pop("rows")
     shown |= {"reused": artifact.reused, "folder": artifact.folder}
-    metadata = {
-        name: dg.MetadataValue.path(value) if isinstance(value, Path) else value
-        for name, value in shown.items()
-        if value is not None
-    }
+    metadata = {name: _shown(value) for name, value in shown.items() if value is not None}
     version = dg.DataVersion(data_version or artifact.key)
     return dg.MaterializeResult(data_version=version, metadata=metadata, check_results=checks)
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _shown(item) for name, item in value.items()}
+    if isinstance(value, float):
+        return float(f"{value:.3g}") if abs(value) < 100 else float(round(value))
+    return dg.MetadataValue.path(value) if isinstance(value, Path) else value
+
+
+def page_links(dataset: DatasetPipeline, page: Path) -> dict[str, Any]:
+    """A link that opens the page while `detection-assets ui` runs, and its path."""
+    server = dataset.project.reports_url or f"http://127.0.0.1:{dataset.project.reports_port}"
+    link = dg.MetadataValue.url(f"{server.rstrip('/')}/{dataset.name}/{page.name}")
+    return {"open": link, "report": dg.MetadataValue.path(page)}
 
 
 def table(rows: Sequence[dict[str, Any]]) -> dg.MetadataValue | None:

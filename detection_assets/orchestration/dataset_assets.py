@@ -1,22 +1,17 @@
 """The assets of a dataset as a whole."""
 
-from typing import Any
-
 import dagster as dg
 
 from detection_assets.datasets.audit import CHECKS, Finding
-from detection_assets.orchestration.building import picture, result, stage_asset, table
+from detection_assets.orchestration.building import AFTER_THE_OTHERS, page_links, picture, result, stage_asset, table
+from detection_assets.orchestration.champion_asset import champion_asset
 from detection_assets.orchestration.executors import ON_GPU_QUEUE
-from detection_assets.pipeline import labelling, outputs, webhook
-from detection_assets.pipeline.champion import promote_best
+from detection_assets.pipeline import labelling, outputs
 from detection_assets.pipeline.dataset import DatasetPipeline
-from detection_assets.pipeline.pruning import prune
-from detection_assets.reports.pages import markdown_text
+from detection_assets.pipeline.publishing import SUMMARY_PAGE
+from detection_assets.reports.pages import markdown_table, markdown_text
 from detection_assets.reports.profile_report import problem_summary
-from detection_assets.stages.reports import SUMMARY_FILE
 from detection_assets.stages.training import PREVIEW_FILE
-from detection_assets.state.history import History
-from detection_assets.state.registry import Registry
 from detection_assets.store.tables import SPLITS
 
 Context = dg.AssetExecutionContext
@@ -75,18 +70,18 @@ def data_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
         failed = [finding for finding in artifact.facts.findings if not finding.passed]
         for finding in failed:
             log = context.log.error if finding.blocks else context.log.warning
-            log(f"{finding.name}: {finding.summary}")
+            log(f"{finding.name}: {finding.summary}. {finding.next_step}")
         checks = list(map(_check_result, artifact.facts.findings))
         warnings = ", ".join(finding.name for finding in failed if not finding.blocks) or None
         blocked = bool(artifact.facts.blocking)
         return result(artifact, checks=checks, failed_checks=len(failed), blocked=blocked, warnings=warnings)
 
-    @stage_asset(dataset, "profile", ["splits"], {"html", "plotly"})
+    @stage_asset(dataset, "profile", ["splits"], {"html"}, op_tags=AFTER_THE_OTHERS)
     def profile(context: Context) -> dg.MaterializeResult:
         """A report of what is in the dataset, and what is wrong with it."""
         artifact, path = dataset.profile()
         context.log.info(f"Profile: {path}")
-        return result(artifact, report=path, preview=picture(artifact.folder / PREVIEW_FILE))
+        return result(artifact, **page_links(dataset, path), preview=picture(artifact.folder / PREVIEW_FILE))
 
     return [files, annotations, masks, splits, audit, profile]
 
@@ -94,33 +89,12 @@ def data_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
 def release_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
     models = dataset.settings.models
 
-    @stage_asset(dataset, "leaderboard", [f"{model}/metrics" for model in models], {"html", "plotly"})
+    @stage_asset(dataset, "leaderboard", [f"{model}/metrics" for model in models], {"html"}, op_tags=AFTER_THE_OTHERS)
     def leaderboard(context: Context) -> dg.MaterializeResult:
         """Every model side by side, and the history over versions."""
         artifact, path = outputs.leaderboard(dataset)
-        summary = dg.MetadataValue.md((artifact.folder / SUMMARY_FILE).read_text("utf-8"))
-        return result(artifact, "leader", report=path, summary=summary)
-
-    @stage_asset(dataset, "champion", [f"{model}/export" for model in models], {"onnx"})
-    def champion(context: Context) -> dg.MaterializeResult:
-        """The model in service. A challenger replaces it only when it is significantly better on val."""
-        decisions = promote_best(dataset)
-        for decision in decisions:
-            webhook.announce(dataset, context.log, decision)
-        metadata: dict[str, Any] = {}
-        registry = Registry(dataset.state)
-        if release := registry.champion():
-            metadata["champion"] = f"{release.model} {release.version}"
-            metadata["reason"] = release.reason
-            metadata["path"] = dg.MetadataValue.path(registry.link)
-            if (report := History(dataset.state).report(release.model, release.version)).exists():
-                metadata["report"] = dg.MetadataValue.path(report)
-        if decisions:
-            rows = [{"model": row.model, "decision": row.decision, "reason": row.reason} for row in decisions]
-            metadata["decisions"] = table(rows)
-        metadata["pruned"] = prune(dataset)
-        data_version = dg.DataVersion(str(release.bundle) if release else "none")
-        return dg.MaterializeResult(data_version=data_version, metadata=metadata)
+        summary = dg.MetadataValue.md(path.with_name(SUMMARY_PAGE).read_text("utf-8"))
+        return result(artifact, "leader", **page_links(dataset, path), summary=summary)
 
     @stage_asset(dataset, "suggestions", ["champion"], {"onnx", "parquet"})
     def suggestions(context: Context) -> dg.MaterializeResult:
@@ -138,16 +112,23 @@ def release_assets(dataset: DatasetPipeline) -> list[dg.AssetsDefinition]:
         artifact, path = labelling.suspects(dataset)
         first = artifact.table("suspects", ["id", "image_id", "kind", "labelled_as", "class_name"])[:10].fillna("")
         rows = artifact.facts.suspects
-        return result(artifact, "dismissed", rows=rows, report=path, likeliest=table(first.to_dict("records")))
+        return result(
+            artifact, "dismissed", rows=rows, **page_links(dataset, path), likeliest=table(first.to_dict("records"))
+        )
 
-    return [leaderboard, champion, suspects, *([suggestions] if dataset.settings.unlabelled else [])]
+    return [leaderboard, champion_asset(dataset), suspects, *([suggestions] if dataset.settings.unlabelled else [])]
 
 
 def _check_result(finding: Finding) -> dg.AssetCheckResult:
+    description = finding.summary if finding.passed else f"{finding.summary}. {finding.next_step}"
+    offenders = markdown_table(finding.offenders)
+    if finding.unlisted:
+        listed = len(finding.offenders)
+        offenders = f"The first {listed} of {listed + finding.unlisted:,}. The profile has more.\n\n{offenders}"
     return dg.AssetCheckResult(
         check_name=finding.name,
         passed=finding.passed,
         severity=dg.AssetCheckSeverity.ERROR if CHECKS[finding.name].blocks else dg.AssetCheckSeverity.WARN,
-        description=markdown_text(finding.summary),
-        metadata={"offenders": table(finding.offenders)} if finding.offenders else {},
+        description=markdown_text(description),
+        metadata={"offenders": dg.MetadataValue.md(offenders)} if offenders else {},
     )

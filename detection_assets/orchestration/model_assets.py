@@ -5,33 +5,39 @@ from typing import Any
 import dagster as dg
 
 from detection_assets.evaluation.scoring import look_up
+from detection_assets.evaluation.thresholds import switched_off
 from detection_assets.models.ensemble import EnsembleSettings
 from detection_assets.orchestration import pipes
-from detection_assets.orchestration.building import picture, result, stage_asset, table
+from detection_assets.orchestration.building import AFTER_THE_OTHERS, page_links, picture, result, stage_asset
 from detection_assets.orchestration.executors import ON_GPU_QUEUE
 from detection_assets.pipeline import outputs
 from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.project import project_path
 from detection_assets.release.model import TrainedModel, now
+from detection_assets.reports.pages import markdown_text
 from detection_assets.settings.card import EnsembleCard
 from detection_assets.settings.models import ModelSettings
-from detection_assets.stages.evaluation import JUDGED_SPLITS
+from detection_assets.stages.evaluation import JUDGED_SPLITS, Evaluation
 from detection_assets.stages.training import PREVIEW_FILE
+from detection_assets.wording import listed
 
 Context = dg.AssetExecutionContext
 
-_DAGSTER_TYPES: dict[str, Any] = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list}
+_UNSET = "auto"  # the Launchpad hides a field whose default is null
+_ALWAYS_SHOWN = ("epochs", "minutes", "image_size")
 
 
 def run_config_schema(settings: ModelSettings) -> dict[str, dg.Field]:
-    """A model's plain settings as Launchpad fields that default to the project file. Pydantic checks the values."""
-    fields = {}
-    values = settings.model_dump(mode="json")
-    for name, schema in settings.model_json_schema()["properties"].items():
-        value_type = _DAGSTER_TYPES.get(schema.get("anyOf", [schema])[0].get("type"))
-        if value_type and name != "kind":
-            config_type = dg.Noneable(value_type) if "anyOf" in schema else value_type
-            fields[name] = dg.Field(config_type, values[name], description=schema.get("description"))
+    """A model's settings as Launchpad fields that default to the project file. Pydantic checks their values."""
+    values = settings.model_dump(mode="json", exclude={"kind"})
+    values |= {name: _UNSET for name in _ALWAYS_SHOWN if values[name] is None}
+    descriptions = {name: field.description for name, field in type(settings).model_fields.items()}
+    fields = {name: dg.Field(dg.Any, value, description=descriptions[name]) for name, value in values.items()}
     return fields | {"force": dg.Field(bool, False, description="Train again, even if nothing has changed.")}
+
+
+def _overrides(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {name: None for name in _ALWAYS_SHOWN if config[name] == _UNSET}
 
 
 def model_assets(pipeline: ModelPipeline) -> list[dg.AssetsDefinition]:
@@ -52,20 +58,15 @@ def model_assets(pipeline: ModelPipeline) -> list[dg.AssetsDefinition]:
     def metrics(context: Context) -> dg.MaterializeResult:
         """AP by protocol, class and IoU threshold, with intervals, and score thresholds chosen on val."""
         evaluation = pipeline.metrics()
-        rows = evaluation.table()
-        headline: dict[str, Any] = {
-            f"{split}_{shape}_{label}": value
-            for split in JUDGED_SPLITS
-            for shape in ("box", "mask")
-            for label, iou in (("ap", None), ("ap50", 0.5))
-            if (value := look_up(rows[rows.split == split], f"coco_{shape}_ap", iou=iou)) is not None
-        }
+        headline = _headline(evaluation)
         context.log.info(", ".join(f"{label} {value:.3f}" for label, value in headline.items()))
-        return result(evaluation.artifact, "detection_cap", rows=len(rows), **headline)
+        if off := switched_off(evaluation.artifact.facts.score_thresholds):
+            context.log.warning(f"{pipeline.key} never reports {listed(off)}: see `precision_target` and its report")
+        return result(evaluation.artifact, "detection_cap", rows=len(evaluation.table()), **headline)
 
     gate = check("report", "quality_gate", "The floors and the baseline in the project file hold.", blocking=True)
 
-    @stage_asset(dataset, f"{name}/report", [f"{name}/metrics"], {"html", "plotly"}, check_specs=gate)
+    @stage_asset(dataset, f"{name}/report", [f"{name}/metrics"], {"html"}, check_specs=gate, op_tags=AFTER_THE_OTHERS)
     def report(context: Context) -> dg.MaterializeResult:
         """One self-contained HTML file: the verdict, what costs the most AP, and the images behind it."""
         artifact, path, verdicts = pipeline.report()
@@ -73,9 +74,22 @@ def model_assets(pipeline: ModelPipeline) -> list[dg.AssetsDefinition]:
         for verdict in verdicts:
             log = context.log.info if verdict.passed else context.log.error
             log(f"Quality gate: {verdict.message}")
-        shown = {"verdicts": table([verdict._asdict() for verdict in verdicts]) or "No gate is set."}
-        checked = dg.AssetCheckResult(passed=all(verdict.passed for verdict in verdicts), metadata=shown)
-        return result(artifact, checks=[checked], report=path, preview=picture(artifact.folder / PREVIEW_FILE))
+        passed = all(verdict.passed for verdict in verdicts)
+        messages = [f"{verdict.message}." for verdict in verdicts] or ["No floors are set."]
+        messages += [] if passed else ["The report says what to try. Or change the `gate` in the project file."]
+        evaluation = pipeline.metrics()
+        standing = dataset.reports.context().standing(evaluation.model.version)
+        statements = [(f"{standing.state.capitalize()}.", standing.why), *(each[:2] for each in artifact.facts.verdict)]
+        paragraphs = [f"**{markdown_text(lead)}** {markdown_text(text)}" for lead, text in statements]
+        return result(
+            artifact,
+            checks=[dg.AssetCheckResult(passed=passed, description=markdown_text(" ".join(messages)))],
+            **page_links(dataset, path),
+            service=standing.state,
+            verdict=dg.MetadataValue.md("\n\n".join(paragraphs)),
+            **_headline(evaluation),
+            preview=picture(artifact.folder / PREVIEW_FILE),
+        )
 
     # It does not block, because the champion must still run: to record the rejection, and to judge the others.
     parity = check("export", "matches_pytorch", "ONNX gives PyTorch's detections on val images.", blocking=False)
@@ -84,7 +98,10 @@ def model_assets(pipeline: ModelPipeline) -> list[dg.AssetsDefinition]:
     def export(context: Context) -> dg.MaterializeResult:
         """The bundle that is served: weights, thresholds, preprocessing, and ONNX verified against PyTorch."""
         artifact = pipeline.export()
-        checked = dg.AssetCheckResult(passed=artifact.facts.verified)
+        next_step = "It will not be promoted. Train it again with `force`, or choose another backbone."
+        checked = dg.AssetCheckResult(
+            passed=artifact.facts.verified, description=None if artifact.facts.verified else next_step
+        )
         return result(artifact, "served_by", "obstacle", "agreement", "ap_difference", checks=[checked])
 
     @stage_asset(dataset, f"{name}/submission", [f"{name}/metrics"], {"csv"})
@@ -98,6 +115,17 @@ def model_assets(pipeline: ModelPipeline) -> list[dg.AssetsDefinition]:
     else:
         first = _training_assets(pipeline, pipeline.settings)
     return [*first, predictions, metrics, report, export, *([submission] if dataset.settings.unlabelled else [])]
+
+
+def _headline(evaluation: Evaluation) -> dict[str, Any]:
+    rows = evaluation.table()
+    return {
+        f"{split}_{shape}_{label}": value
+        for split in JUDGED_SPLITS
+        for shape in ("box", "mask")
+        for label, iou in (("ap", None), ("ap50", 0.5))
+        if (value := look_up(rows[rows.split == split], f"coco_{shape}_ap", iou=iou)) is not None
+    }
 
 
 def _training_assets(pipeline: ModelPipeline, settings: ModelSettings) -> list[dg.AssetsDefinition]:
@@ -126,7 +154,9 @@ def _training_assets(pipeline: ModelPipeline, settings: ModelSettings) -> list[d
         config = dict(context.op_execution_context.op_config)
         force = config.pop("force")
         started = now()
-        trained = pipeline.model(settings.overridden(config), force=force, channel=pipes.channel(context))
+        trained = pipeline.model(
+            settings.overridden(_overrides(config), project_path().parent), force=force, channel=pipes.channel(context)
+        )
         assert trained.provenance.training
         shown = {"val_ap", "epochs", "best_epoch", "seconds", "hardware"}
         summary = trained.provenance.training.model_dump(include=shown)

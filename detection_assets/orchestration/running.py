@@ -13,7 +13,7 @@ import dagster as dg
 
 from detection_assets.errors import UserError
 from detection_assets.orchestration.automation import job_name
-from detection_assets.orchestration.model_assets import run_config_schema
+from detection_assets.orchestration.champion_asset import record_change
 from detection_assets.orchestration.project_defs import build_defs
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.project import load_project, project_path
@@ -58,17 +58,23 @@ def execute(
     asset_names = {key: "/".join(key.path[1:]) for key in layer.executable_asset_keys}
     steps = {key.to_python_identifier(): name for key, name in asset_names.items()}
     selection = [key for key in asset_names if len(key.path) < 3 or key.path[1] in models]
-    for asset, config in configs.items():
-        model = dataset.settings.networks.get(asset.removesuffix("/model"))
-        if model and (refused := config.keys() - run_config_schema(model).keys()):
-            raise UserError(f"`{min(refused)}` cannot be changed for one run. Set it in the project file.")
     run_config = {"ops": {step: {"config": configs[asset]} for step, asset in steps.items() if configs.get(asset)}}
     tags = {_TAG: uuid.uuid4().hex[:12]}
-    home = os.path.expanduser(os.environ["DAGSTER_HOME"])
-    instance = dg.DagsterInstance.local_temp(home, overrides={"telemetry": {"enabled": False}})  # it is kept
-    with instance, _following(instance, tags, steps, listener):
+    with _instance() as instance, _following(instance, tags, steps, listener):
         subset = selection if len(selection) < len(asset_names) else None
         return dg.execute_job(job, instance, run_config, tags, asset_selection=subset).success
+
+
+def show_champion(dataset: DatasetPipeline) -> None:
+    """Let the UI know of a change that no run made."""
+    use_project_home()
+    with _instance() as instance:
+        record_change(instance, dataset)
+
+
+def _instance() -> dg.DagsterInstance:
+    home = os.path.expanduser(os.environ["DAGSTER_HOME"])
+    return dg.DagsterInstance.local_temp(home, overrides={"telemetry": {"enabled": False}})  # it is kept
 
 
 @contextmanager

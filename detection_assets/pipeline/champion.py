@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from detection_assets.errors import UserError
 from detection_assets.evaluation.matching import match
-from detection_assets.evaluation.scoring import look_up
 from detection_assets.evaluation.thresholds import choose_thresholds
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import CHAMPION_PREDICTIONS, ModelPipeline, calibration_of
@@ -64,6 +63,7 @@ def promote_best(dataset: DatasetPipeline) -> list[Release]:
         updates = _update_champion(dataset, registry)
         registry.record(updates)
     _refresh_reports(registry, challengers, promoted=any(row.decision == "promoted" for row in decisions))
+    dataset.reports.refresh()
     return decisions + updates
 
 
@@ -98,6 +98,7 @@ def promote(dataset: DatasetPipeline, chosen: Served) -> Release | None:
             assert chosen.release
             release = Release(chosen.model, chosen.version, now(), "promoted", reason, bundle=chosen.release.bundle)
         registry.record([release])
+    dataset.reports.refresh()
     return release
 
 
@@ -191,10 +192,10 @@ def _decide(registry: Registry, reigns: list[Reign], challengers: list[_Challeng
 
 
 def _unopposed(registry: Registry, challenger: _Challenger) -> Judgement:
-    metrics = challenger.evaluation.table()
-    ap = look_up(metrics[metrics.split == "val"], "coco_box_ap") or 0
+    ap = challenger.evaluation.val_ap
     vacancy = "the champion is too slow" if registry.champion() else "there was no champion"
-    return Judgement(True, ap, f"{vacancy}, and it passes the gate, with val box AP {ap:.3f}")
+    gate = "it passes the gate" if challenger.pipeline.gate(challenger.evaluation) else "no floors are set"
+    return Judgement(True, ap, f"{vacancy}, and {gate}; its val box AP is {ap:.3f}")
 
 
 def _compare(registry: Registry, reign: Reign, challenger: _Challenger, challengers: int) -> Judgement:
@@ -229,7 +230,7 @@ def _promotion(registry: Registry, winner: _Challenger, reason: str) -> Release:
 
 
 def _update_champion(dataset: DatasetPipeline, registry: Registry) -> list[Release]:
-    """A new release of the same weights, if `precision_target` or the ids have changed."""
+    """A new release of the same weights, if the settings for its thresholds or the ids have changed."""
     if not (champion := registry.champion()):
         return []
     bundle = registry.open(champion)
@@ -237,11 +238,16 @@ def _update_champion(dataset: DatasetPipeline, registry: Registry) -> list[Relea
     thresholds = served.score_thresholds
     target = served.precision_target
     reasons = []
+    freed = served.given_thresholds.keys() - dataset.settings.score_thresholds.keys()
     if target != dataset.settings.precision_target and (chosen := _thresholds(dataset, bundle)):
         thresholds = chosen
         target = dataset.settings.precision_target
         reasons.append(f"its thresholds were chosen again, for {f'precision {target:g}' if target else 'the best F1'}")
+    elif freed and (chosen := _thresholds(dataset, bundle)):
+        thresholds = thresholds | {name: chosen[name] for name in freed & chosen.keys()}
     calibration = calibration_of(dataset, bundle.model, thresholds, target)
+    if calibration.given_thresholds != served.given_thresholds:
+        reasons.append("its thresholds follow `score_thresholds`")
     if not (
         calibration.class_ids.items() <= served.class_ids.items()
         and calibration.attribute_ids.items() <= served.attribute_ids.items()

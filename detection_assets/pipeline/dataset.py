@@ -18,6 +18,7 @@ from detection_assets.datasets.splits import Assignment
 from detection_assets.errors import DamagedError, UserError
 from detection_assets.formats.submission import with_competition
 from detection_assets.models.huggingface.settings import SAM_TINY
+from detection_assets.pipeline.publishing import Reports
 from detection_assets.pipeline.sources import SOURCE_PREFIX, SourcePipeline
 from detection_assets.project import DatasetSettings, Project, load_project
 from detection_assets.reports.profile_report import Origin
@@ -48,7 +49,6 @@ from detection_assets.state.folder import ACCEPTED_FILE, State
 from detection_assets.state.pictures import Pictures
 from detection_assets.state.split_memory import SplitMemory, has_memory
 from detection_assets.state.upgrade import upgrade
-from detection_assets.store.atomic import copy_file
 from detection_assets.store.cache import Cache
 from detection_assets.store.files import HashedFile, content_hashes
 from detection_assets.store.root import Store
@@ -82,6 +82,10 @@ class DatasetPipeline:
     @property
     def state(self) -> State:
         return State(self.store, self.name)
+
+    @property
+    def reports(self) -> Reports:
+        return Reports(self.state, list(self.settings.models))
 
     @cached_property
     def sources(self) -> list[SourcePipeline]:
@@ -151,7 +155,10 @@ class DatasetPipeline:
             return SplitDataset(self.cache.build("splits", stage), masks)
 
     def audit(self, *, accept_shrink: bool = False) -> Artifact[AuditFacts]:
-        return self._audit(self.splits(), accept_shrink=accept_shrink)
+        artifact = self._audit(self.splits(), accept_shrink=accept_shrink)
+        if accept_shrink and self.cache.was_built("profile"):  # which may say that training is blocked
+            self.profile()
+        return artifact
 
     def first_audit(self) -> tuple[list[Finding], pd.DataFrame]:
         """The findings and the problems that a first run would give. Nothing is remembered."""
@@ -183,8 +190,8 @@ class DatasetPipeline:
         return replace(train, made_masks=self.cache.build(BOX_MASKS, stage))
 
     def profile(self) -> tuple[Artifact[Facts], Path]:
-        artifact = self.cache.build("profile", WriteProfile(self.name, self.described()))
-        return artifact, self.publish(artifact.folder / PAGE_FILE, "profile.html")
+        artifact = self.cache.build("profile", WriteProfile(self.name, self.described(), self.audit()))
+        return artifact, self.reports.publish(artifact.folder / PAGE_FILE, "profile.html")
 
     def dataset(self) -> Dataset:
         """The whole split dataset, in memory. Images that are set aside have no split."""
@@ -220,12 +227,6 @@ class DatasetPipeline:
             with self.state.locked("run"):
                 self.files()
                 self.splits()
-
-    def publish(self, page: Path, name: str) -> Path:
-        """Copy a page to `<output>/reports`."""
-        target = self.store.root / "reports" / self.name / name
-        copy_file(page, target)
-        return target
 
     @property
     def _split_memory(self) -> SplitMemory:

@@ -15,7 +15,6 @@ from detection_assets.stages.evaluation import Predict, Predictions
 from detection_assets.state.history import History
 from detection_assets.state.registry import Registry
 from detection_assets.state.snapshots import Snapshots
-from detection_assets.store.cache import is_held
 
 NOW = "now"  # today's files, in place of a version
 
@@ -41,7 +40,7 @@ def diff(dataset: DatasetPipeline, names: list[str]) -> list[Compared]:
     With no name: how the latest came to differ from the champion before it, and any changes to the files since.
     """
     dataset.find_former_self()
-    if not is_held(dataset.state.folder / "run.lock"):  # a run's steps must all see the files that it listed
+    if not dataset.state.is_running():  # a run's steps must all see the files that it listed
         dataset.files()
     if names:
         old = _named(dataset, names[0])

@@ -83,7 +83,7 @@ def suspects(dataset: DatasetPipeline) -> tuple[Artifact[SuspectFacts], Path]:
         findings = dataset.cache.build("_suspects/findings", replace(stage, by_appearance=False))
     dismissals = Dismissals(dataset.state).for_files(data.splits.table("images", ["content_hash"]).content_hash)
     artifact = dataset.cache.build("suspects", ListSuspects(dataset.name, data, findings, dismissals))
-    return artifact, dataset.publish(artifact.folder / PAGE_FILE, "suspects.html")
+    return artifact, dataset.reports.publish(artifact.folder / PAGE_FILE, "suspects.html")
 
 
 def dismiss(dataset: DatasetPipeline, ids: list[str]) -> None:

@@ -12,14 +12,16 @@ from detection_assets.evaluation.gate import Verdict, check_gate
 from detection_assets.models.ensemble import EnsembleSettings
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.training import Training
+from detection_assets.release.format_1 import is_format_1
 from detection_assets.release.model import TrainedModel
+from detection_assets.reports.context import version_page
 from detection_assets.settings.card import Calibration, ModelCard
 from detection_assets.settings.models import ModelSettings
 from detection_assets.stages.diff import DiffVersions, Side
 from detection_assets.stages.evaluation import JUDGED_SPLITS, Evaluation, Predict, Predictions, Score
 from detection_assets.stages.export import Export, ExportFacts, TraceGraph
-from detection_assets.stages.reports import PAGE_FILE, Rival, WriteReport
-from detection_assets.stages.training import AssembleEnsemble, Recipe, Targets
+from detection_assets.stages.reports import PAGE_FILE, ReportFacts, Rival, WriteReport
+from detection_assets.stages.training import AssembleEnsemble, Recipe, Targets, data_version
 from detection_assets.state.history import History
 from detection_assets.state.pictures import Pictures
 from detection_assets.state.registry import Registry, Release
@@ -27,6 +29,7 @@ from detection_assets.state.snapshots import Snapshots
 from detection_assets.store.atomic import copy_file, discard
 from detection_assets.store.stage import Artifact, Facts, Placement, RankChannel
 from detection_assets.training.cell_grid import CellGrid
+from detection_assets.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +117,11 @@ class ModelPipeline:
         val = data.subset("val", "labels")
         test = data.subset("test", "labels")
         settings = self.dataset.settings
-        stage = Score(predictions, val, test, settings.iou_thresholds, settings.precision_target)
+        if unknown := settings.score_thresholds.keys() - data.splits.facts.class_ids.keys():
+            classes = listed(data.splits.facts.class_ids, 30)
+            raise UserError(f"`score_thresholds` names {min(unknown)!r}, which is not a class. They are {classes}.")
+        given = settings.score_thresholds or None
+        stage = Score(predictions, val, test, settings.iou_thresholds, settings.precision_target, given)
         evaluation = Evaluation(self.dataset.cache.build(self._asset("metrics"), stage), predictions, val, test)
         History(self.dataset.state).add_metrics(self.name, evaluation)
         return evaluation
@@ -137,8 +144,8 @@ class ModelPipeline:
         kept_choice = any(each.provenance.choice and each.provenance.choice.kept for each in model.networks())
         return model.provenance.warm_started or reordered or kept_choice or self._has_gpu_preset(model)
 
-    def report(self) -> tuple[Artifact[Facts], Path, list[Verdict]]:
-        """The report's artifact, its copy under `reports`, and the gate's verdicts."""
+    def report(self) -> tuple[Artifact[ReportFacts], Path, list[Verdict]]:
+        """The report's artifact, its version's page under `reports`, and the gate's verdicts."""
         evaluation = self.metrics()
         verdicts = self.gate(evaluation)
         while True:
@@ -149,11 +156,13 @@ class ModelPipeline:
                 evaluation=evaluation,
                 verdicts=verdicts,
                 overrides=self.overrides(evaluation.model),
+                is_outdated=self._is_outdated(evaluation.model),
                 rival=self._rival(evaluation, lineage),
             )
             artifact = self.dataset.cache.build(self._asset("report"), stage)
-            page = artifact.folder / PAGE_FILE
-            page = page if self.pinned else self.dataset.publish(page, f"{self.name}.html")
+            latest = [] if self.pinned else [f"{self.name}.html"]
+            own = version_page(self.name, evaluation.model.version)
+            page = self.dataset.reports.publish(artifact.folder / PAGE_FILE, own, *latest)
             if Registry(self.dataset.state).lineage() == lineage:  # a step beside this one may have promoted a model
                 return artifact, page, verdicts
 
@@ -184,6 +193,12 @@ class ModelPipeline:
             raise UserError(f"{self.key} is an ensemble, so it has no targets.")
         return self.settings
 
+    def _is_outdated(self, model: TrainedModel) -> bool:
+        """Whether train or val has changed since it was trained."""
+        data = self.dataset.splits()
+        today = data_version(self.dataset.train_subset(data), data.subset("val", "anonymous"))
+        return model.provenance.data_version != today and not is_format_1(model.folder)
+
     def _has_gpu_preset(self, model: TrainedModel) -> bool:
         if isinstance(self.settings, EnsembleSettings):
             members = zip(model.provenance.members, model.networks(), strict=False)
@@ -210,7 +225,7 @@ class ModelPipeline:
         if not others:
             return None
         rival = others[-1]
-        title = f"the {'champion' if rival == lineage[-1] else 'former champion'} ({rival.model} {rival.version})"
+        title = f"{rival.model} {rival.version}"
         theirs = None
         with suppress(DamagedError):
             theirs = self.predict(CHAMPION_PREDICTIONS, registry.open(rival).model)
@@ -241,10 +256,12 @@ def calibration_of(
     dataset: DatasetPipeline, model: TrainedModel, thresholds: dict[str, float], precision_target: float | None
 ) -> Calibration:
     """These thresholds, with today's ids for the model's classes and attributes."""
+    given = dataset.settings.score_thresholds
     ids = dataset.class_ids(model.card.classes, model.card.attributes)
     return Calibration(
-        score_thresholds={name: thresholds.get(name, 0.5) for name in model.card.classes},
+        score_thresholds={name: (thresholds | given).get(name, 0.5) for name in model.card.classes},
         precision_target=precision_target,
+        given_thresholds={name: value for name, value in given.items() if name in model.card.classes},
         class_ids=ids.classes,
         attribute_ids=ids.attributes,
     )

@@ -9,8 +9,9 @@ from detection_assets.errors import UserError
 from detection_assets.formats import rle_csv
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.reports.leaderboard import Ranking
 from detection_assets.stages.evaluation import Evaluation
-from detection_assets.stages.reports import PAGE_FILE, SUMMARY_FILE, LeaderboardFacts, WriteLeaderboard
+from detection_assets.stages.reports import PAGE_FILE, WriteLeaderboard
 from detection_assets.stages.unlabelled import (
     SUBMISSION_FILE,
     LabelForm,
@@ -32,12 +33,11 @@ def measured(dataset: DatasetPipeline) -> dict[str, Evaluation]:
     return dict(sorted(evaluations.items(), key=lambda item: -item[1].val_ap))
 
 
-def leaderboard(dataset: DatasetPipeline) -> tuple[Artifact[LeaderboardFacts], Path]:
+def leaderboard(dataset: DatasetPipeline) -> tuple[Artifact[Ranking], Path]:
     """Of the models that have metrics. Its markdown summary stands beside the page."""
     stage = WriteLeaderboard(dataset.name, measured(dataset), History(dataset.state).metrics())
     artifact = dataset.cache.build("leaderboard", stage)
-    dataset.publish(artifact.folder / SUMMARY_FILE, "leaderboard.md")
-    return artifact, dataset.publish(artifact.folder / PAGE_FILE, "leaderboard.html")
+    return artifact, dataset.reports.publish(artifact.folder / PAGE_FILE, "leaderboard.html")
 
 
 def submission(model: ModelPipeline) -> tuple[Artifact[SubmissionFacts], Path]:

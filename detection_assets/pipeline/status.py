@@ -17,8 +17,8 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.stages.evaluation import JUDGED_SPLITS, MetricFacts
 from detection_assets.state.history import History
 from detection_assets.state.registry import Registry, Release
+from detection_assets.state.standings import appointment
 from detection_assets.store.atomic import DRAFT_PREFIX
-from detection_assets.store.cache import is_held
 from detection_assets.store.root import Store
 from detection_assets.store.tables import read_table
 
@@ -67,16 +67,13 @@ def status(dataset: DatasetPipeline) -> DatasetStatus:
 
 
 def champion_status(dataset: DatasetPipeline) -> VersionStatus | None:
-    """Its reason is why it serves now: its promotion, or the rollback that restored it."""
     registry = Registry(dataset.state)
     if not (champion := registry.champion()):
         return None
     releases = registry.releases()
     recorded = _recorded(dataset, releases, champion.model, champion.version)
-    last = next(release for release in reversed(releases) if release.decision in ("promoted", "rolled_back"))
-    reason = last.reason if last.decision == "promoted" else f"{last.model} {last.version} was {last.reason}"
-    decision = "promoted" if last.decision == "promoted" else "restored"
-    return recorded.model_copy(update={"decision": decision, "reason": reason, "decided_at": last.created_at})
+    last = appointment(releases)
+    return recorded.model_copy(update={"decision": last.decision, "reason": last.reason, "decided_at": last.created_at})
 
 
 def measured_models(dataset: DatasetPipeline) -> list[VersionStatus]:
@@ -85,8 +82,7 @@ def measured_models(dataset: DatasetPipeline) -> list[VersionStatus]:
     for name in dataset.settings.models:
         with suppress(UserError):  # it has no metrics, or they are damaged
             metrics = dataset.cache.current(f"{name}/metrics", MetricFacts)
-            report = dataset.store.root / "reports" / dataset.name / f"{name}.html"
-            today = {"ap": _headline(metrics.table("metrics")), "report": report if report.exists() else None}
+            today = {"ap": _headline(metrics.table("metrics"))}
             measured.append(_recorded(dataset, releases, name, metrics.facts.model).model_copy(update=today))
     return measured
 
@@ -94,7 +90,6 @@ def measured_models(dataset: DatasetPipeline) -> list[VersionStatus]:
 def _recorded(dataset: DatasetPipeline, releases: list[Release], model: str, version: str) -> VersionStatus:
     history = History(dataset.state)
     metrics = history.metrics_of(model, version)
-    report = history.report(model, version)
     last = next((each for each in reversed(releases) if each.version == version and each.decision != "updated"), None)
     return VersionStatus(
         model=model,
@@ -103,7 +98,7 @@ def _recorded(dataset: DatasetPipeline, releases: list[Release], model: str, ver
         decision=last.decision if last else None,
         reason=last.reason if last else None,
         decided_at=last.created_at if last else None,
-        report=report if report.exists() else None,
+        report=dataset.reports.of_version(model, version),
     )
 
 
@@ -157,7 +152,7 @@ def _first_stale(dataset: DatasetPipeline, steps: dict[str, tuple[Callable[[], o
 
 
 def _running(dataset: DatasetPipeline) -> str | None:
-    if not is_held(dataset.state.folder / "run.lock"):
+    if not dataset.state.is_running():
         return None
     step = next(dataset.cache.being_built(), "between two steps")
     model, _, stage = step.partition("/")

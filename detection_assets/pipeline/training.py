@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from detection_assets.errors import DamagedError, Outdated
+from detection_assets.errors import DamagedError, Outdated, UserError
 from detection_assets.models.auto.plan import plan
 from detection_assets.models.auto.settings import AutoSettings
 from detection_assets.models.auto.survey import Survey
@@ -32,7 +32,7 @@ from detection_assets.stages.training import (
 from detection_assets.state.registry import Registry
 from detection_assets.state.trainings import TrainingRecord, Trainings
 from detection_assets.store.fingerprints import fingerprint
-from detection_assets.store.stage import Placement, identity
+from detection_assets.store.stage import Facts, Placement, identity
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Training:
         attempt = record.attempt if record else 0
         self.dataset.remember_as_trained_on(self.data)
         if not force and (model := self._existing(request, record)):
-            logger.info("The data and settings are unchanged, so nothing is trained")
+            logger.info(self._why_reused(model))
             gpu = record.gpu if record else not _made_by(request, model, gpu=False)
         else:
             gpu = record.gpu if record and not force else _has_gpu(self.settings.device)
@@ -94,6 +94,18 @@ class Training:
         if not (model := self._existing(request, Trainings(self.dataset.state, self.name).get(request.key))):
             raise Outdated
         self._made_current(model)
+
+    def _why_reused(self, model: TrainedModel) -> str:
+        with suppress(UserError):  # there is no intact one
+            last = TrainedModel.of(self.dataset.cache.current(f"{self.name}/model", Facts))
+            if not _is_version(model, last.version):
+                champion = Registry(self.dataset.state).champion()
+                serving = ", and stays in service" if champion and champion.version == last.version else ""
+                return (
+                    f"Back to version {model.version}, which has this data and these settings, so nothing is trained. "
+                    f"{last.version} had others{serving}"
+                )
+        return "The data and settings are unchanged, so nothing is trained"
 
     def _request(self, *, afresh: bool = False) -> Request:
         if self.settings.start_from:

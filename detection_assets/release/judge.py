@@ -5,6 +5,7 @@ from typing import NamedTuple
 from detection_assets.evaluation.bootstrap import compare
 from detection_assets.evaluation.eval_set import EvalSet, Shape
 from detection_assets.evaluation.matching import match
+from detection_assets.wording import counted, p_value
 
 ALPHA = 0.025  # one-sided, shared among the challengers
 EARLIER_CHALLENGERS = 9  # at most this many count, or an old champion could never be beaten
@@ -31,8 +32,8 @@ def judge(
     result = comparison.overall
     evidence = (
         f"{shape} AP {result.first:.3f} against the champion's {result.second:.3f} "
-        f"on {len(challenger.images)} val images "
-        f"(p = {result.p_better:.2g}, and under {ALPHA / challengers:.2g} is needed)"
+        f"on {counted(len(challenger.images), 'val image')} "
+        f"({p_value(result.p_better)}, and under {ALPHA / challengers:.2g} is needed)"
     )
     if result.p_better >= ALPHA / challengers:
         return Judgement(False, result.difference, f"not shown to be better: {evidence}")

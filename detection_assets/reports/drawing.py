@@ -1,33 +1,25 @@
 """Boxes and masks drawn on photos."""
 
 import base64
-import colorsys
 import io
+import math
 from collections.abc import Sequence
-from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from detection_assets.datasets.images import ImageFile, UnreadableImage, image_file, load_image
 from detection_assets.geometry import rle
 from detection_assets.geometry.boxes import box_area, fit_size
+from detection_assets.reports.colours import class_colour, colour_at
+from detection_assets.reports.fonts import legible
 
-Colour = tuple[int, int, int]
-
-WHITE = (255, 255, 255)
-RED = (255, 40, 40)
 PREVIEW_IMAGES = 3
 
 _PREVIEW_SIDE = 384
 _MOST_CAPTIONS = 16  # more would hide the picture
-
-
-def class_colour(position: int) -> Colour:
-    """Bright hues, each a golden angle on from the last, so that any number of classes stay apart."""
-    red, green, blue = colorsys.hsv_to_rgb((0.42 + position * 0.381966) % 1, 0.72, 1)
-    return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def photo(file: ImageFile, size: tuple[int, int], longest: int) -> Image.Image:
@@ -38,60 +30,38 @@ def photo(file: ImageFile, size: tuple[int, int], longest: int) -> Image.Image:
         return Image.new("RGB", fit_size(*size, longest), "grey")
 
 
-def layer(
-    objects: pd.DataFrame,
-    size: tuple[int, int],
-    shown: tuple[int, int],
-    classes: Sequence[str],
-    *,
-    colour: Colour | None = None,
-    captions_below: bool = False,
-) -> Image.Image:
-    """A transparent picture of `shown` size with the objects of an image of `size`.
-
-    With one `colour` they are outlines; otherwise each takes its class's colour, and masks are filled.
-    """
+def _layer(objects: pd.DataFrame, size: tuple[int, int], shown: tuple[int, int], classes: Sequence[str]) -> Image.Image:
+    """A transparent picture of `shown` size with the objects of an image of `size`."""
     canvas = Image.new("RGBA", shown)
     scale = shown[0] / size[0]
     unit = max(1, round(max(shown) / 700))
-    rows = list(objects.itertuples())
-    colours = [
-        colour or class_colour(classes.index(row.class_name) if row.class_name in classes else len(classes))
-        for row in rows
-    ]
-    for row, ink in zip(rows, colours, strict=True):
-        if not colour and isinstance(getattr(row, "rle", None), str):
+    rows = [(row, class_colour(row.class_name, classes)) for row in objects.itertuples()]
+    for row, ink in rows:
+        if isinstance(getattr(row, "rle", None), str):
             crop, left, top = rle.to_crop(rle.resize(row.rle, *size[::-1], *shown[::-1]), *shown[::-1])
             if crop.size:
                 canvas.paste((*ink, 95), (left, top), Image.fromarray(crop))
     draw = ImageDraw.Draw(canvas)
-    font = _font(13 * unit)
-    for row, ink in zip(rows, colours, strict=True):
+    for row, ink in rows:
         x1, y1, x2, y2 = (corner * scale for corner in (row.x1, row.y1, row.x2, row.y2))
-        draw.rectangle(
-            (x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=ink, width=unit * (1 if colour == WHITE else 2)
-        )
-        if row.class_name and len(rows) <= _MOST_CAPTIONS:
-            text = _caption(row)
+        draw.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=ink, width=2 * unit)
+        if len(rows) <= _MOST_CAPTIONS:
+            text, font = legible(caption(row), 13 * unit)
             height = 16 * unit
             width = draw.textlength(text, font) + 4
             x = max(0, min(x1, shown[0] - width))
-            y = min(y2, shown[1] - height) if captions_below else max(0, y1 - height)
+            y = max(0, y1 - height)
             draw.rectangle((x, y, x + width, y + height - 1), fill=(*ink, 225))
             draw.text((x + 2, y), text, fill="black", font=font)
     return canvas
 
 
-def _caption(row: tuple) -> str:
-    score = getattr(row, "score", None)
+def caption(row: Any) -> str:
+    """For a row of labels or of detections."""
+    score = getattr(row, "score", math.nan)
     attributes = list(getattr(row, "attributes", ()))
-    text = getattr(row, "class_name", "")[:24] + ("" if score is None else f" {score:.2f}")
+    text = row.class_name[:24] + ("" if math.isnan(score) else f" {score:.2f}")
     return " ".join((text + (f": {', '.join(attributes)[:40]}" if attributes else "")).split())
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
 
 
 def drawn(
@@ -102,7 +72,7 @@ def drawn(
 
 def overlaid(picture: Image.Image, size: tuple[int, int], objects: pd.DataFrame, classes: Sequence[str]) -> Image.Image:
     """Draw the objects of an image of `size` onto a picture of it."""
-    overlay = layer(objects, size, picture.size, classes)
+    overlay = _layer(objects, size, picture.size, classes)
     picture.paste(overlay, mask=overlay)
     return picture
 
@@ -116,10 +86,10 @@ def drawn_cells(pixels: np.ndarray, boxes: np.ndarray, cells: np.ndarray, owners
     picture = Image.fromarray(pixels).resize(fit_size(pixels.shape[1], pixels.shape[0], _PREVIEW_SIDE))
     draw = ImageDraw.Draw(picture, "RGBA")
     for row in np.argsort(-box_area(cells), kind="stable"):  # coarse cells first, so that fine ones stay visible
-        colour = class_colour(int(owners[row]))
+        colour = colour_at(int(owners[row]))
         draw.rectangle((cells[row] * scale).tolist(), fill=(*colour, 60), outline=(*colour, 200))
     for owner, box in enumerate(boxes):
-        draw.rectangle((box * scale).tolist(), outline=class_colour(owner), width=2)
+        draw.rectangle((box * scale).tolist(), outline=colour_at(owner), width=2)
     return picture
 
 
@@ -144,14 +114,10 @@ def strip(pictures: Sequence[Image.Image]) -> bytes:
 
 
 def encode(picture: Image.Image) -> bytes:
-    """JPEG, or PNG for a layer."""
     buffer = io.BytesIO()
-    if picture.mode == "RGBA":
-        picture.save(buffer, "PNG", compress_level=3)
-    else:
-        picture.save(buffer, "JPEG", quality=72)
+    picture.save(buffer, "JPEG", quality=72)
     return buffer.getvalue()
 
 
-def data_url(encoded: bytes) -> str:
-    return f"data:image/{'png' if encoded[1:4] == b'PNG' else 'jpeg'};base64,{base64.b64encode(encoded).decode()}"
+def data_url(jpeg: bytes) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"

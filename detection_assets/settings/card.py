@@ -27,6 +27,7 @@ class Calibration(BaseModel):
 
     score_thresholds: dict[str, float] = {}
     precision_target: float | None = None  # that the thresholds were chosen for; None: the best F1
+    given_thresholds: dict[str, float] = {}  # those that the project file set
     class_ids: dict[str, int] = {}  # that results are written under
     attribute_ids: dict[str, int] = {}
 

@@ -109,14 +109,14 @@ class ModelSettings(RunSettings, TrainingSettings, NetworkSettings):
         used = {*NetworkSettings.model_fields, *self.target_fields}
         return self.for_training()._with_defaults(type(self).model_fields.keys() - used)
 
-    def overridden(self, values: dict[str, Any]) -> Self:
-        """These settings with a run's changes, which a search then leaves alone."""
+    def overridden(self, values: dict[str, Any], folder: Path | None = None) -> Self:
+        """These settings with a run's changes, which a search then leaves alone. Their paths start at `folder`."""
         present = self.model_dump(mode="json")
         changes = {key: value for key, value in values.items() if key not in present or value != present[key]}
         if present["search"] and "search" not in changes:
             space = {name: choices for name, choices in present["search"]["space"].items() if name not in changes}
             changes["search"] = present["search"] | {"space": space} if space else None
-        return parse(type(self), self._values_with(changes), "The run config")
+        return parse(type(self), self._values_with(changes), "The run config", folder)
 
     def _with_defaults(self, names: Collection[str]) -> Self:
         fields = type(self).model_fields

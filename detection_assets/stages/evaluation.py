@@ -93,11 +93,14 @@ class Score(Stage[MetricFacts]):
     test: Subset
     iou_thresholds: list[float]
     precision_target: float | None = None
+    given_thresholds: dict[str, float] | None = None
 
     def run(self, work: Workspace) -> MetricFacts:
         val = self.val.load()
         val_scoring = Scoring(self.predictions.eval_set(val))
-        thresholds = choose_thresholds(val_scoring.matches("box"), self.precision_target)
+        thresholds = choose_thresholds(val_scoring.matches("box"), self.precision_target) | (
+            self.given_thresholds or {}
+        )
         val_scoring.score_thresholds = thresholds
         scorings = {"val": val_scoring}
         if len((test := self.predictions.eval_set(self.test.load())).images):

@@ -1,12 +1,14 @@
 """The pages: a dataset's profile, a model's report and the leaderboard."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
+from detection_assets.evaluation.advice import TrainingFacts
 from detection_assets.evaluation.bootstrap import Difference, compare
 from detection_assets.evaluation.diff import Diff
 from detection_assets.evaluation.eval_set import EvalSet
@@ -15,21 +17,23 @@ from detection_assets.evaluation.matching import match
 from detection_assets.evaluation.scoring import RESAMPLES, Scoring
 from detection_assets.inference.predictor import WEIGHTS_FILE
 from detection_assets.release.model import TrainedModel
-from detection_assets.reports import drawing
-from detection_assets.reports.leaderboard import Entry, leaderboard
+from detection_assets.reports import drawing, verdict
+from detection_assets.reports.leaderboard import Entry, Ranking, leaderboard
 from detection_assets.reports.model_report import ReportInputs, model_report
 from detection_assets.reports.pages import duration
-from detection_assets.reports.profile_report import Origin, profile_report
-from detection_assets.settings.card import EnsembleCard
+from detection_assets.reports.profile_report import Origin, ProfileInputs, profile_report
+from detection_assets.reports.verdict import Statement
+from detection_assets.settings.card import EnsembleCard, ModelCard
 from detection_assets.stages.evaluation import Evaluation, Predictions
+from detection_assets.stages.splitting import AuditFacts
 from detection_assets.stages.subsets import SplitDataset
 from detection_assets.stages.training import PREVIEW_FILE
 from detection_assets.store import tables
 from detection_assets.store.files import HashedFile
 from detection_assets.store.stage import Artifact, Facts, Stage, Workspace
+from detection_assets.wording import counted
 
 PAGE_FILE = "page.html"
-SUMMARY_FILE = "summary.md"
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,25 @@ class Described:
 
 @dataclass(frozen=True)
 class WriteProfile(Stage[Facts]):
-    revision = 2
+    revision = 3
 
     title: str
     dataset: Described
+    audit: Artifact[AuditFacts]
 
     def run(self, work: Workspace) -> Facts:
-        dataset = self.dataset.data.load()
-        splits = self.dataset.data.splits
-        sources = self.dataset.data.masks.facts.sources
-        page = profile_report(self.title, dataset, splits.table("problems"), self.dataset.origins, sources, splits.key)
-        (work.folder / PAGE_FILE).write_text(page, encoding="utf-8")
+        data = self.dataset.data
+        dataset = data.load()
+        inputs = ProfileInputs(
+            name=self.title,
+            version=data.version,
+            dataset=dataset,
+            problems=data.splits.table("problems"),
+            findings=self.audit.facts.findings,
+            origins=self.dataset.origins,
+            sources=data.masks.facts.sources,
+        )
+        (work.folder / PAGE_FILE).write_text(profile_report(inputs), encoding="utf-8")
         (work.folder / PREVIEW_FILE).write_bytes(drawing.preview(dataset.images, dataset.instances, dataset.classes))
         return Facts()
 
@@ -66,18 +78,23 @@ class Rival:
     is_damaged: bool = False
 
 
+class ReportFacts(Facts):
+    verdict: list[Statement]
+
+
 @dataclass(frozen=True)
-class WriteReport(Stage[Facts]):
-    revision = 2
+class WriteReport(Stage[ReportFacts]):
+    revision = 3
 
     title: str
     dataset: Described
     evaluation: Evaluation
     verdicts: list[Verdict]
     overrides: dict[str, Any]
+    is_outdated: bool = False  # the model, by today's train and val
     rival: Rival | None = None
 
-    def run(self, work: Workspace) -> Facts:
+    def run(self, work: Workspace) -> ReportFacts:
         model = self.evaluation.model
         predictions = self.evaluation.predictions
         val = self.evaluation.val.load()
@@ -86,20 +103,17 @@ class WriteReport(Stage[Facts]):
         scorings = {
             split: Scoring(eval_set, thresholds) for split, eval_set in eval_sets.items() if not eval_set.ignored.all()
         }
-        diff = self.rival.diff.facts if self.rival else None
-        comparison = diff.accuracy.overall if diff and diff.accuracy else None
         inputs = ReportInputs(
             title=self.title,
             scorings=scorings,
             metrics=self.evaluation.table(),
-            epochs=tables.read_table(model.folder / "epochs.parquet") if model.provenance.training else None,
-            provenance=_provenance(model, self.overrides),
-            verdicts=self.verdicts,
+            verdict=list(self._verdict()),
+            provenance=_provenance(model, self.dataset.data.version, self.overrides),
+            version=model.version,
+            training=self._training(),
             rival=self.rival.title if self.rival else "",
-            comparison=comparison,
-            diff=diff,
+            diff=self.rival.diff.facts if self.rival else None,
             source_metrics=self.evaluation.artifact.table("source_metrics"),
-            notes=self._notes(compared=comparison is not None),
             search=model.provenance.search,
             choice=model.provenance.choice,
         )
@@ -109,40 +123,52 @@ class WriteReport(Stage[Facts]):
             shown.eval_set.images, shown.eval_set.detections[shown.reported()], shown.eval_set.classes
         )
         (work.folder / PREVIEW_FILE).write_bytes(preview)
-        return Facts()
+        return ReportFacts(verdict=list(inputs.verdict))
 
-    def _notes(self, *, compared: bool) -> list[str]:
-        notes = []
-        if not self.rival:
-            notes.append("There is no earlier champion to compare it with.")
-        elif self.rival.is_damaged:
-            notes.append(f"The release of {self.rival.title} is damaged, so the two cannot be compared.")
-        elif not compared:
-            notes.append(f"It cannot be compared with {self.rival.title}, which has trained on today's val images.")
+    def _training(self) -> TrainingFacts:
+        model = self.evaluation.model
+        data = self.dataset.data
+        labels = data.load(objects_in=("train",)).instances.class_name.value_counts().to_dict()
+        facts = TrainingFacts(labels, data.splits.facts.train)
+        if not isinstance(model.card, ModelCard):
+            return facts
+        return facts._replace(
+            image_size=model.card.image_size,
+            tile=model.card.tile,
+            epochs=tables.read_table(model.folder / "epochs.parquet"),
+            warm_started=model.provenance.warm_started,
+        )
+
+    def _verdict(self) -> Iterator[Statement]:
+        yield from verdict.of_gate(self.verdicts)
+        if self.rival and (accuracy := self.rival.diff.facts.accuracy):
+            yield verdict.of_comparison(accuracy.overall, f"{self.rival.title} on val")
+        elif self.rival:
+            cause = "Its release is damaged." if self.rival.is_damaged else "That has trained on today's val images."
+            yield Statement(f"It cannot be compared with {self.rival.title}.", cause)
+        val_metrics = self.evaluation.table().query("split == 'val'")
+        yield from verdict.of_classes(val_metrics, "val", self.evaluation.artifact.facts.precision_target)
         provenance = self.evaluation.model.provenance
-        if provenance.collisions:
-            notes.append(
-                f"{provenance.collisions:,} training objects found no cell of their own, "
-                f"so the grid can represent {provenance.recall_ceiling:.1%} of them."
-            )
+        if self.is_outdated:
+            yield Statement("It was trained on earlier data.", "Materialise its `model` again.")
+        if provenance.recall_ceiling < 0.995:
+            text = f"The others, {provenance.collisions:,} in all, found no cell of their own."
+            yield Statement(f"Its grid can hold {provenance.recall_ceiling:.1%} of the training objects.", text)
         if provenance.training and (skipped := provenance.training.skipped_steps):
-            notes.append(f"The training skipped {skipped:,} of its steps, whose gradients were not finite.")
+            yield Statement(f"The training skipped {counted(skipped, 'step')}.", "The gradients were not finite.")
         if not all(origin.place for origin in self.dataset.origins):
-            notes.append("The demo's images are synthetic, and much easier than photos.")
-        return notes
-
-
-class LeaderboardFacts(Facts):
-    leader: str
+            yield Statement("The demo's images are synthetic,", "and much easier than photos.")
 
 
 @dataclass(frozen=True)
-class WriteLeaderboard(Stage[LeaderboardFacts]):
+class WriteLeaderboard(Stage[Ranking]):
+    revision = 2
+
     title: str
     evaluations: dict[str, Evaluation]  # by model, the best first; all are on the same val split
     history: dict[str, list[HashedFile]]  # by model
 
-    def run(self, work: Workspace) -> LeaderboardFacts:
+    def run(self, work: Workspace) -> Ranking:
         metrics = {name: evaluation.table() for name, evaluation in self.evaluations.items()}
         ranked = list(self.evaluations)
         leader = self.evaluations[ranked[0]]
@@ -153,6 +179,7 @@ class WriteLeaderboard(Stage[LeaderboardFacts]):
             model = evaluation.model
             entry = Entry(
                 name=name,
+                version=model.version,
                 kind=model.card.kind,
                 metrics=metrics[name],
                 latency_ms=evaluation.predictions.artifact.facts.latency_ms,
@@ -166,10 +193,9 @@ class WriteLeaderboard(Stage[LeaderboardFacts]):
             for name, files in self.history.items()
             for file in files
         )
-        page, summary = leaderboard(self.title, entries, history)
-        (work.folder / PAGE_FILE).write_text(page, encoding="utf-8")
-        (work.folder / SUMMARY_FILE).write_text(summary, encoding="utf-8")
-        return LeaderboardFacts(leader=ranked[0])
+        ranking = Ranking.of(entries)
+        (work.folder / PAGE_FILE).write_text(leaderboard(self.title, ranking, history), encoding="utf-8")
+        return ranking
 
 
 def _compare(dataset: Dataset, first: Predictions, second: Predictions) -> Difference | None:
@@ -180,11 +206,11 @@ def _compare(dataset: Dataset, first: Predictions, second: Predictions) -> Diffe
     return compare(match(EvalSet(shared, first.table())), match(EvalSet(shared, second.table())), RESAMPLES).overall
 
 
-def _provenance(model: TrainedModel, overrides: dict[str, Any]) -> dict[str, str]:
+def _provenance(model: TrainedModel, data_version: str, overrides: dict[str, Any]) -> dict[str, str]:
     """The rows of "What made it"."""
     card = model.card
     provenance = model.provenance
-    rows = {"Model version": provenance.version, "Data version": provenance.data_version}
+    rows = {"Model version": provenance.version, "Data version": data_version}
     if isinstance(card, EnsembleCard):
         members = (f"{name} {provenance.members[name]} ({weight:.0%})" for name, weight in card.weights.items())
         return rows | {
@@ -199,12 +225,13 @@ def _provenance(model: TrainedModel, overrides: dict[str, Any]) -> dict[str, str
         "batch_size": training.batch_size,
         "tta": bool(card.tta),
     }
+    epochs = counted(training.epochs, "epoch")
     start = "pretrained weights" if provenance.settings.get("pretrained") else "random weights"
     return rows | {
         "Settings": _listed({name: value for name, value in settings.items() if value is not None}),
         "Run overrides": _listed(overrides) or "none",
         "Started from": f"the champion {provenance.parent}" if provenance.parent else start,
-        "Training": f"{training.epochs} epochs in {duration(training.seconds)}, keeping epoch {training.best_epoch}",
+        "Training": f"{epochs} in {duration(training.seconds)}, keeping epoch {training.best_epoch}",
         "Parameters": f"{provenance.parameters:,}",
         "Thresholds": "chosen on val",
         "Hardware": training.hardware,
@@ -213,4 +240,7 @@ def _provenance(model: TrainedModel, overrides: dict[str, Any]) -> dict[str, str
 
 
 def _listed(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{name}: {json.dumps(value)}" for name, value in settings.items()).replace('"', "")
+    return ", ".join(
+        f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {json.dumps(value, ensure_ascii=False)}"
+        for name, value in settings.items()
+    ).replace('"', "")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from detection_assets.datasets.audit import Census, Finding, audit
+from detection_assets.datasets.audit import NEVER_LABELLED, Census, Finding, audit
 from detection_assets.datasets.dataset import Dataset, LabelIds
 from detection_assets.datasets.duplicates import same_in_detail, signature, similar_pairs
 from detection_assets.datasets.masks import read_decoded
@@ -127,12 +127,17 @@ class AssignSplits(Stage[SplitFacts]):
             train=counts.get("train", 0),
             val=counts.get("val", 0),
             test=counts.get("test", 0),
-            set_aside=images.split.isna().sum(),
+            set_aside=images.split.isna().sum() + self._photos_left_out(problems),
             census=Census.of(dataset.split(*tables.SPLITS)),
             class_ids=dataset.class_ids,
             attribute_ids=dataset.attribute_ids,
             digests=digests(dataset),
         )
+
+    def _photos_left_out(self, problems: pa.Table) -> int:
+        """Those without labels, and those whose labels or pixels are unusable."""
+        unlabelled = problems["kind"].to_pandas().isin(NEVER_LABELLED).sum()
+        return unlabelled + self.decoded.masks.table("lost_images").path.count()
 
     def _unusable(self) -> list[str]:
         """The names of the images that are set aside already."""
@@ -170,7 +175,7 @@ class AuditFacts(Facts):
 
 @dataclass(frozen=True)
 class Audit(Stage[AuditFacts]):
-    revision = 2
+    revision = 3
 
     data: SplitDataset
     max_dropped: float

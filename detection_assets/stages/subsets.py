@@ -46,6 +46,13 @@ class SplitDataset:
     def identity(self) -> str:
         return self.splits.identity()
 
+    @property
+    def version(self) -> str:
+        """What pages call the data's version: that of all which is trained and judged on."""
+        return fingerprint(
+            [self.splits.facts.digests[part] for part in ("train/anonymous", "val/labels", "test/labels")]
+        )
+
     def subset(self, split: str, view: View) -> "Subset":
         return Subset(self, split, view)
 

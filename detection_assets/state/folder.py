@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from detection_assets.errors import DamagedError
 from detection_assets.store.atomic import explaining_full_disk, write_text
+from detection_assets.store.cache import is_held
 from detection_assets.store.root import Store
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,9 @@ class State:
             yield
         finally:
             lock.release()
+
+    def is_running(self) -> bool:
+        return is_held(self.folder / "run.lock")
 
     def read(self, name: str, record_type: type[Record]) -> Record | None:
         path = self.folder / name

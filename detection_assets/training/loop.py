@@ -123,7 +123,7 @@ def train(
             if saving:
                 checkpoints.save(state, stepper, best)
             if epoch_ended:
-                progress.epoch_ended(state.epochs)
+                progress.epoch_ended(state.epochs, total if steps else None)
                 lap = time.monotonic()
     state.losses.check_whole(state.step, settings.learning_rate)
     if stepper.pieces > 1:

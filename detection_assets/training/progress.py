@@ -27,11 +27,13 @@ class Progress:
         self._left = timedelta(seconds=round(seconds * (1 - share) / max(share, 1e-6)))
         self._share = share
 
-    def epoch_ended(self, epochs: list[Epoch]) -> None:
+    def epoch_ended(self, epochs: list[Epoch], total: int | None) -> None:
+        """`total` is None under a time budget."""
         if self.epochs_table:
             write_epochs(self.epochs_table, epochs)
         last = epochs[-1]
-        logger.info(f"Epoch {last.epoch}: {_described(last)}, ETA {self._left}")
+        place = f" of {total}" if total else f", at {self._share:.0%} of the time"
+        logger.info(f"Epoch {last.epoch}{place}: {_described(last)}, ETA {self._left}")
         if self._watch and last.val_ap is not None:
             self._watch(self._share, last.val_ap)
 

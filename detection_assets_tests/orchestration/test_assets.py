@@ -94,7 +94,7 @@ def test_two_runs_at_once_train_one_model(tmp_path, shapes):
     with ThreadPoolExecutor() as readers:  # both at once, or the lock's holder could block on its full pipe
         logs = "".join(readers.map(lambda run: run.communicate()[1], runs))
     assert [run.returncode for run in runs] == [0, 0]
-    assert logs.count("Epoch 1:") == 1
+    assert logs.count("Epoch 1 of") == 1
 
 
 def test_a_broken_annotation_fails_the_run_by_name_and_the_profile_is_still_written(tmp_path):

@@ -110,6 +110,6 @@ def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, webhook):
     (tmp_path / "unmounted").rename(tmp_path / "data")
     assert command("rollback", "d").returncode == 0
     night = subprocess.run(materialise_command("*"), capture_output=True, text=True, check=True)
-    assert "Epoch 1:" not in night.stderr
+    assert "Epoch 1 of" not in night.stderr
     assert decisions()[2:] == [("m", "rolled_back")]
     assert registry.link.resolve() == first

@@ -121,7 +121,12 @@ def _step(world, past, manner, checked):
     if fresh:
         fresh_failure = run_job(fresh, **options)
         assert failure == fresh_failure, (failure, fresh_failure)
-        rightful = ("failed its audit", "`start_from`")  # a later edit may not suit the bundle
+        rightful = (
+            "failed its audit",
+            "`start_from`",
+            "`score_thresholds`",
+            "`classes`",
+        )  # a later edit may not suit those
         assert failure is None or any(cause in failure for cause in rightful) or "train" in options, failure
         expected = answers(fresh, whole=failure is None)
         given = answers(used, whole=failure is None)

@@ -22,6 +22,7 @@ EXAMPLES = {
     "splits": [None],  # `pin_or_unpin_photos` sets it
     "renamed_from": [None, "never_there"],
     "rename_classes": [{}, {"red": "crimson"}, {"blue": "green"}],
+    "score_thresholds": [{}, {"green": 0.6}],
     "mask_background": [None, ["255"]],
     "class_attribute": [None, "kind"],
     "group_by": [None, r"^([a-z]+\d*)_"],

@@ -130,7 +130,7 @@ def standing_in(machine):
         "stages.training.choose_weights": _choose_weights,
         "stages.evaluation.median_latency_ms": _latency_ms,
         "stages.reports.model_report": _model_report,
-        "stages.reports.profile_report": lambda name, data, *rest: digest(name, data.images, data.instances, *rest),
+        "stages.reports.profile_report": _profile_report,
         "stages.reports.leaderboard": _leaderboard,
         "reports.drawing.preview": lambda *_: b"",
         "release.model.datetime": mock.Mock(now=lambda zone: datetime(2020, 1, 1)),
@@ -204,9 +204,13 @@ def _choose_weights(clustered, sources, limit, mean_ap):
 
 def _model_report(inputs):
     shown = [(scoring.eval_set.images, scoring.eval_set.labels) for scoring in inputs.scorings.values()]
-    texts = [inputs.title, inputs.provenance, inputs.verdicts, inputs.rival, inputs.notes]
+    texts = [inputs.title, inputs.provenance, inputs.verdict, inputs.rival]
     return json.dumps([*texts, digest(shown, inputs.metrics, inputs.diff, inputs.search)])
 
 
-def _leaderboard(title, entries, history):
-    return digest(title, [vars(entry) for entry in entries], history), title
+def _profile_report(inputs):
+    return digest(inputs.dataset.images, inputs.dataset.instances, vars(inputs) | {"dataset": None})
+
+
+def _leaderboard(title, ranking, history):
+    return digest(title, ranking, history)
