@@ -134,7 +134,7 @@ def audit(
         _listed("no_leaks", leaks, f"{counted(len(leaks), 'leak')} across splits had to be repaired"),
         _listed("no_duplicates", twins, f"the data has {counted(len(twins), 'pair')} of same or similar images"),
         _class_names(by_split.sum(axis=1), problems),
-        _listed("classes_in_splits", absent, f"a split lacks {listed(absent.class_name) or 'no class'}"),
+        _listed("classes_in_splits", absent, _lacking(by_split)),
         _object_sizes(objects, framings),
     ]
 
@@ -196,12 +196,18 @@ def _splits_filled(objects: pd.DataFrame, leaks: int) -> Finding:
     return Finding("splits_filled", True, "train and val hold objects")
 
 
+def _lacking(by_split: pd.DataFrame) -> str:
+    gaps = {split: counts.index[counts == 0] for split, counts in by_split.items()}
+    lacks = [f"{split} has no {listed(names)}" for split, names in gaps.items() if len(names)]
+    return "; ".join(lacks) or "every split has every class"
+
+
 def _class_names(counts: pd.Series, problems: pd.DataFrame) -> Finding:
     typos = problems.loc[problems.kind == "look_alike_class", ["file", "message"]]
     rare = counts[counts < RARE_OBJECTS]
     messages = [f"{name!r} has only {counted(count, 'object')}" for name, count in rare.items()]
     offenders = pd.concat([typos, pd.DataFrame({"file": "", "message": messages})])
-    parts = [f"under {RARE_OBJECTS} objects of {listed(rare.index)}"] if len(rare) else []
+    parts = [f"under {RARE_OBJECTS} objects labelled {listed(map(repr, rare.index))}"] if len(rare) else []
     parts += [f"{counted(len(typos), 'label')} whose class may be a typo"] if len(typos) else []
     return _listed("class_names", offenders, f"the data has {', and '.join(parts) or 'no rare class or likely typo'}")
 

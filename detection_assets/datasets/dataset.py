@@ -62,9 +62,9 @@ class Dataset:
         instances = self.instances[self.instances.class_name.isin(kept)].reset_index(drop=True)
         return replace(self, instances=instances, class_ids={name: self.class_ids[name] for name in kept})
 
-    def by_source(self) -> dict[str, Self]:
-        """Empty unless the images come from several."""
-        if "source" not in self.images or self.images.source.nunique() < 2:
+    def by_source(self, fewest: int = 2) -> dict[str, Self]:
+        """Empty if the images come from fewer sources than that."""
+        if "source" not in self.images or self.images.source.nunique() < fewest:
             return {}
         return {name: self.of_images(images) for name, images in self.images.groupby("source", sort=False)}
 

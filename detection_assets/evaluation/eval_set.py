@@ -89,9 +89,9 @@ class EvalSet:
             classes_with_attributes=self._classes_with_attributes,
         )
 
-    def by_source(self) -> dict[str, "EvalSet"]:
-        """Those with an object to find. Empty unless the images come from several."""
-        sources = self._dataset.by_source()
+    def by_source(self, fewest: int = 2) -> dict[str, "EvalSet"]:
+        """Those with an object to find. Empty if the images come from fewer sources than that."""
+        sources = self._dataset.by_source(fewest)
         return {name: self.of_images(part.images) for name, part in sources.items() if part.has_scored_objects}
 
     def masked_part(self) -> "EvalSet | None":

@@ -184,8 +184,11 @@ def _decide(registry: Registry, reigns: list[Reign], challengers: list[_Challeng
     winner, winning = max(better, key=lambda pair: pair[1].gain) if better else (None, None)
     for challenger, judgement in judged:
         if challenger is not winner:
-            outdone = f"{winner.pipeline.name} did better still; " if winner and judgement.better else ""
-            decisions.append(challenger.rejection(outdone + judgement.reason, reigns))
+            reason = judgement.reason
+            if winner and judgement.better:
+                figures = reason if reigns else f"its val box AP is {judgement.gain:.3f}"
+                reason = f"the model {winner.pipeline.name} did better still; {figures}"
+            decisions.append(challenger.rejection(reason, reigns))
     if winner and winning:
         decisions.append(_promotion(registry, winner, winning.reason))
     return decisions

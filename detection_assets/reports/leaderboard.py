@@ -55,8 +55,8 @@ def _lead(first: Entry, second: Entry) -> str:
     if not gap:
         return f"{first.name} has the best val AP, but no val image is new to both it and {second.name}."
     if gap.verdict == "worse":
-        return f"{first.name} really is ahead on val: {second.name} has {evidence(gap)}."
-    return f"{first.name} and {second.name} are tied on val, as far as it can tell: {second.name} has {evidence(gap)}."
+        return f"{first.name} really is ahead on val. Against it, {second.name} has {evidence(gap)}."
+    return f"{first.name} and {second.name} are tied on val, with {evidence(gap)}."
 
 
 def _row(entry: Entry) -> dict[str, str]:

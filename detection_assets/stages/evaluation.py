@@ -107,19 +107,25 @@ class Score(Stage[MetricFacts]):
             scorings["test"] = Scoring(test, thresholds)
         metrics = [scoring.table(self.iou_thresholds).assign(split=split) for split, scoring in scorings.items()]
         tables.write_table(work.folder / "metrics.parquet", pd.concat(metrics), tables.METRICS)
-        by_source = [
-            Scoring(part, thresholds).table(self.iou_thresholds).assign(split=split, source=source)
-            for split, scoring in scorings.items()
-            for source, part in scoring.eval_set.by_source().items()
-        ]
-        source_metrics = pd.concat(by_source) if by_source else pd.DataFrame()
-        tables.write_table(work.folder / "source_metrics.parquet", source_metrics, tables.SOURCE_METRICS)
+        tables.write_table(work.folder / "source_metrics.parquet", self._by_source(scorings), tables.SOURCE_METRICS)
         return MetricFacts(
             model=self.predictions.model.version,
             score_thresholds=thresholds,
             precision_target=self.precision_target,
             detection_cap=max(scoring.eval_set.cap for scoring in scorings.values()),
             val_split=labels_fingerprint(val),
+        )
+
+    def _by_source(self, scorings: dict[str, Scoring]) -> pd.DataFrame:
+        parts = [
+            (split, source, Scoring(part, scoring.score_thresholds))
+            for split, scoring in scorings.items()
+            for source, part in scoring.eval_set.by_source(fewest=1).items()
+        ]
+        if len({source for _, source, _ in parts}) < 2:
+            return pd.DataFrame()
+        return pd.concat(
+            part.table(self.iou_thresholds).assign(split=split, source=source) for split, source, part in parts
         )
 
 

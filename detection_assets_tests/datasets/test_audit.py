@@ -3,7 +3,7 @@ import pytest
 from detection_assets.errors import UserError
 from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.pipeline.pruning import prune
-from detection_assets_tests.support import run_data, voc_image, voc_object, write, write_project
+from detection_assets_tests.support import picture, run_data, voc_image, voc_object, write, write_project
 
 
 @pytest.fixture
@@ -99,3 +99,16 @@ def test_a_split_list_that_is_cut_short_is_shrinkage(data):
     assert not failures(data)
     write(listed, "\n".join(names[:10]))
     assert "images fell from 40 to 20" in failures(data)["not_shrunk"].summary
+
+
+def test_photos_without_labels_are_counted_and_warned_of(data):
+    for number in range(130):
+        picture(data.settings.path / f"JPEGImages/new{number}.png")
+    finding = failures(data, blocking=False)["all_labelled"]
+    assert (finding.summary, len(finding.offenders), finding.unlisted) == (
+        "no labels were found for 130 photos",
+        100,
+        30,
+    )
+    assert "missing_labels" in finding.next_step
+    assert data.splits().splits.facts.set_aside == 130

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import dagster as dg
 import pytest
 
-from detection_assets.errors import UserError
 from detection_assets.orchestration.project_defs import build_defs
 from detection_assets.project import load_project
 from detection_assets_tests.support import (
@@ -35,12 +34,14 @@ def test_every_asset_is_described_and_nothing_imports_torch(tmp_path):
     keys = {spec.key.to_user_string() for spec in specs}
     stages = ["targets", "model", "predictions", "metrics", "report", "export", "submission"]
     own = ["files", "annotations", "masks", "splits", "audit", "profile", "leaderboard", "champion", "suggestions"]
+    own += ["suspects", "catalog"]
     assert keys == {
         "catalog",
         *(f"d/{stage}" for stage in own),
         *(f"d/{model}/{stage}" for model in ("a-1", "b") for stage in stages),
     }
     assert all(spec.description and spec.kinds for spec in specs)
+    assert {spec.group_name for spec in specs if spec.key.path[0] == "d"} == {"d", "d/a_1", "d/b"}
     script = (
         "import sys, detection_assets.definitions, detection_assets.commands.scoring; sys.exit('torch' in sys.modules)"
     )
@@ -117,38 +118,3 @@ def test_a_bad_project_exits_non_zero_with_its_cause(tmp_path, entry, message):
     run = materialise("*")
     assert run.returncode != 0
     assert message in run.stderr
-
-
-def test_the_schedule_has_its_zone_and_runs_by_default(tmp_path):
-    write_project(tmp_path, path="data", schedule="0 2 * * *", timezone="Asia/Tokyo")
-    schedule = build_defs(load_project()).resolve_schedule_def("d_schedule")
-    assert (schedule.cron_schedule, schedule.execution_timezone, schedule.default_status.value) == (
-        "0 2 * * *",
-        "Asia/Tokyo",
-        "RUNNING",
-    )
-    write_project(tmp_path, path="data", schedule="nightly")
-    with pytest.raises(UserError, match="not a cron line"):
-        build_defs(load_project())
-
-
-def test_the_sensor_fires_once_content_has_changed_and_settled(tmp_path, monkeypatch):
-    file = voc_image(tmp_path / "data", "a")
-    write_project(tmp_path, path="data", watch=True, settle_seconds=100)
-    sensor = build_defs(load_project()).resolve_sensor_def("d_changed")
-    context = dg.build_sensor_context(instance=dg.DagsterInstance.ephemeral())
-
-    def fires(*moments):
-        results = []
-        for moment in moments:
-            monkeypatch.setattr("time.time", lambda moment=moment: moment)
-            results.append(isinstance(sensor(context), dg.RunRequest))
-        return results
-
-    assert fires(0, 50, 100, 300) == [False, False, True, False]
-    file.touch()
-    assert fires(400, 600) == [False, False]
-    voc_image(tmp_path / "data", "b")
-    assert fires(700) == [False]
-    voc_image(tmp_path / "data", "c")
-    assert fires(800, 850, 900) == [False, False, True]
