@@ -34,12 +34,13 @@ class Model(Predictor):
     def metrics(self) -> pd.DataFrame | None:
         if (self.folder / METRICS_FILE).exists():
             return pd.read_json(self.folder / METRICS_FILE, dtype={"class_name": "str"}, precise_float=True)
-        path = self._in_history("parquet")
+        path = self._in_store("history", f"*/{self.version}.parquet")
         return pd.read_parquet(path).drop(columns=["version", "created_at"]) if path else None
 
     @cached_property
     def report(self) -> Path | None:
-        return self._in_history("html")
+        published = self._in_store("reports", f"*.{self.version}.html")
+        return published or self._in_store("history", f"*/{self.version}.html")
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write it as a bundle, which `load`, `predict`, `serve` and `start_from` take, and return that folder.
@@ -59,10 +60,10 @@ class Model(Predictor):
     def __repr__(self) -> str:
         return f"<Model {self.card.kind} {self.version}: {', '.join(self.card.classes)}>"
 
-    def _in_history(self, suffix: str) -> Path | None:
+    def _in_store(self, part: str, pattern: str) -> Path | None:
         """A champion's folder is `releases/D/<bundle>` in its store."""
         dataset = self.folder.parent
-        return next((dataset.parent.parent / "history" / dataset.name).glob(f"*/{self.version}.{suffix}"), None)
+        return next((dataset.parent.parent / part / dataset.name).glob(pattern), None)
 
 
 def load(folder: str | os.PathLike[str], *, device: str = "auto") -> Model:

@@ -150,9 +150,8 @@ def _headline(metrics: pd.DataFrame, off: list[str]) -> list[_Tile]:
         tiles.append(_Tile(f"{shape.title()} AP", ap, note))
         tiles.append(_Tile(f"{shape.title()} AP50", ap50, f"AP75 {ap75:.3f}"))
     if (recall := look_up(metrics, "recall", iou=0.5)) is not None:
-        note = f"at recall {recall:.3f}, as means over the classes" + (
-            f", with {listed(off, 3)} switched off" if off else ""
-        )
+        note = f"at recall {recall:.3f}, as means over the classes"
+        note += f", with {listed(off, 3)} switched off" if off else ""
         tiles.append(_Tile("Precision", look_up(metrics, "precision", iou=0.5), note))
     if (f1 := look_up(metrics, "attribute_f1")) is not None:
         tiles.append(_Tile("Attribute F1", f1, "on the objects found"))

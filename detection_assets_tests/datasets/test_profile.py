@@ -6,7 +6,7 @@ from detection_assets_tests.support import labelled
 
 def test_counts_co_occurrence_and_shift():
     dataset = labelled([("a", "cat", 0, 0, 10, 10), ("a", "dog", 0, 0, 10, 10), ("b", "cat", 50, 90, 100, 100)])
-    figures = profile(replace(dataset, images=dataset.images.assign(split=["train", "val"])))
+    figures = profile(replace(dataset, images=dataset.images.assign(split=["train", "val"], source="d")))
     assert figures.classes.to_dict("index") == {"cat": {"train": 1, "val": 1}, "dog": {"train": 1, "val": 0}}
     assert figures.together.to_numpy().tolist() == [[2, 1], [1, 1]]
     assert figures.positions[1, 1] == 2

@@ -93,7 +93,7 @@ def test_error_types_confusion_and_suspects():
     ]
     scoring = Scoring(EvalSet(dataset, detected([("a", *row) for row in rows])), {"cat": 0.5, "dog": 0.5})
     assert analysis.confusion(scoring).tolist() == [[1, 1, 0], [0, 1, 1], [1, 0, 0]]
-    assert {cost.name for cost in analysis.error_costs(scoring) if cost.ap > 0} == {
+    assert {name for name, cost in analysis.error_costs(scoring).items() if cost > 0} == {
         "Wrong class",
         "False alarm",
         "Missed",

@@ -46,25 +46,27 @@ def test_the_sensor_fires_once_content_has_changed_and_settled(tmp_path, monkeyp
     assert fires(800, 850, 900) == [False, False, True]
 
 
-@pytest.mark.parametrize(("ending", "runs"), [("SUCCESS", 1), ("CANCELED", 0)])
+@pytest.mark.parametrize(("ending", "runs"), [("report_run_failed", 1), ("report_run_canceled", 0)])
 def test_ticks_during_a_run_become_one_run_unless_it_is_terminated(tmp_path, monkeypatch, ending, runs):
     write_project(tmp_path, path="data", schedule="* * * * *")
     defs = build_defs(load_project())
     instance = dg.DagsterInstance.get()
 
     def tick():
-        return defs.resolve_schedule_def("d_schedule")(dg.build_schedule_context(instance))
+        schedule = defs.resolve_schedule_def("d_schedule")
+        context = dg.build_schedule_context(instance, repository_def=defs.get_repository_def())
+        return len(schedule.evaluate_tick(context).run_requests)
 
     def released():
         results = [defs.resolve_sensor_def("d_waiting_tick")(dg.build_sensor_context(instance)) for _ in range(3)]
         return sum(isinstance(result, dg.RunRequest) for result in results)
 
-    assert isinstance(tick(), dg.RunRequest)
+    assert tick() == 1
     with monkeypatch.context() as training:
         training.setattr(State, "is_running", lambda _: True)
-        assert [type(tick()) for _ in range(3)] == [dg.SkipReason] * 3
+        assert [tick() for _ in range(3)] == [0, 0, 0]
         assert released() == 0
-    instance.add_run(dg.DagsterRun("d_job", status=dg.DagsterRunStatus[ending]))
+    getattr(instance, ending)(instance.add_run(dg.DagsterRun("d_job", status=dg.DagsterRunStatus.STARTED)))
     assert released() == runs
 
 

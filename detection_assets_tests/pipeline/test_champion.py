@@ -40,7 +40,10 @@ def test_a_crippled_challenger_is_rejected_once_and_its_report_says_so(project):
     assert (decision.decision, decision.reason[:22]) == ("rejected", "not shown to be better")
     assert run_all(data) == []
     assert Registry(data.state).champion() == champion
-    assert "Worse than the champion" in ModelPipeline(data, "grid").report()[1].read_text()
+    report = ModelPipeline(data, "grid").report()[1].read_text()
+    assert "Not in service: rejected." in report
+    assert f"Worse than grid {champion.version}" in report
+    assert f"detection-assets diff d {champion.version[:8]} {decision.version[:8]}" in decision.reason
 
 
 def test_floors_hold_back_a_first_model_until_they_change(tmp_path, shapes):

@@ -76,7 +76,7 @@ def test_status_sees_a_training_while_it_runs(world):
 def test_a_rejection_is_overridden_and_a_rollback_undone_and_runs_leave_both(world):
     first = in_service(world)
     second = another_version(world, 1)
-    assert promoted(world, "a").reason.endswith("although it was rejected: no better")
+    assert "although it was rejected: no better" in promoted(world, "a").reason
     assert promoted(world, second) is None
     assert status(run(world)).champion.version == second
     Registry(world.pipeline().state).rollback()

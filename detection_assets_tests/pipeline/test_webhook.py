@@ -23,10 +23,8 @@ def posted(tmp_path):
             self.end_headers()
 
     def post(path, text="a <!channel> & @everyone"):
-        project = write_project(
-            tmp_path, {"webhook": url + path, "ui_url": "https://dagster.example/"}, path="."
-        ).project
-        webhook.post(project, logging.getLogger(), "promoted", text, "42")
+        data = write_project(tmp_path, {"webhook": url + path, "ui_url": "https://dagster.example/"}, path="data")
+        webhook.post(data.project, logging.getLogger(), "promoted", text, "42")
         return bodies.pop()
 
     with serving(Hook) as url:

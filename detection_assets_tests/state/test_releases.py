@@ -66,13 +66,10 @@ def test_a_warm_starts_parent_is_part_of_its_version(world):
     assert warm.version != cold.version
 
 
-def test_a_report_tells_the_champion_from_the_former_one(world, judge):
+def test_a_promoted_versions_report_compares_it_with_the_one_that_it_replaced(world, judge):
     first = in_service(world)
     challenge(world, 1)
-    assert f"the former champion (a {first})" in (world.store / "reports/d/a.html").read_text()
-    Registry(world.pipeline().state).rollback()
-    run(world)
-    assert f"the champion (a {first})" in (world.store / "reports/d/a.html").read_text()
+    assert f"a {first} on val" in (world.store / "reports/d/a.html").read_text()
 
 
 def test_a_promotion_or_a_rollback_alone_trains_nothing(world, judge):
@@ -149,7 +146,8 @@ def test_a_box_only_model_never_replaces_a_mask_champion_even_if_a_val_label_lac
     write(world.root / "data/labels.json", json.dumps(labels))
     assert run_job(world.pipeline()) is None
     decision = Registry(world.pipeline().state).releases()[-1]
-    assert (decision.decision, decision.reason) == ("rejected", "it has no masks, which the champion's users get")
+    assert decision.decision == "rejected"
+    assert decision.reason.startswith("it has no masks, which the champion's users get")
 
 
 def test_only_the_challengers_that_a_champion_has_seen_off_count(world, judge):
@@ -213,7 +211,7 @@ def test_a_slow_model_is_held_back_until_the_limit_is_raised(world, judge):
     world.entry["max_latency_ms"] = 80
     held_back = challenge(world, 1, image_size=96)
     assert held_back.decision == "rejected"
-    assert re.fullmatch(r"it takes 96\.\d ms an image, and `max_latency_ms` is 80", held_back.reason)
+    assert re.match(r"it takes 96\.\d ms an image, and `max_latency_ms` is 80", held_back.reason)
     assert len(decisions(world)) == 2
     world.entry["max_latency_ms"] = 100
     run(world)
@@ -231,5 +229,5 @@ def test_a_champion_that_is_too_slow_gives_way_to_a_model_that_had_lost_to_it(wo
     world.entry["max_latency_ms"] = 80
     [(model, decision, reason)] = decisions(world)[before + 2 :]
     assert (model, decision) == ("b", "promoted")
-    assert reason.startswith("the champion is too slow, and it passes the gate")
+    assert reason.startswith("the champion is too slow, and no floors are set")
     assert len(decisions(world)) == before + 3
