@@ -1,6 +1,5 @@
 """`D/champion`, and telling Dagster when a command has changed what is in service."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import dagster as dg
@@ -46,10 +45,14 @@ def record_change(instance: dg.DagsterInstance, dataset: DatasetPipeline) -> Non
     release = Registry(dataset.state).champion()
     key = dg.AssetKey([dataset.name, "champion"])
     tags = {"dagster/data_version": str(release.bundle) if release else "none"}
-    events: Sequence[Any] = [
+    context = dataset.reports.context()
+    events: list[Any] = [
         dg.AssetMaterialization(key, metadata=_metadata(dataset), tags=tags),
         dg.AssetCheckEvaluation(key, _CHECK, passed=bool(release), description=_why_none(dataset)),
     ]
+    for latest in measured_models(dataset):
+        service = context.standing(latest.version).sentence
+        events.append(dg.AssetObservation([dataset.name, latest.model, "report"], metadata={"service": service}))
     for event in events:
         instance.report_runless_asset_event(event)
 

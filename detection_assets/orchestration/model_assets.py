@@ -79,13 +79,12 @@ def model_assets(pipeline: ModelPipeline) -> list[dg.AssetsDefinition]:
         messages += [] if passed else ["The report says what to try. Or change the `gate` in the project file."]
         evaluation = pipeline.metrics()
         standing = dataset.reports.context().standing(evaluation.model.version)
-        statements = [(f"{standing.state.capitalize()}.", standing.why), *(each[:2] for each in artifact.facts.verdict)]
-        paragraphs = [f"**{markdown_text(lead)}** {markdown_text(text)}" for lead, text in statements]
+        paragraphs = [f"**{markdown_text(each.lead)}** {markdown_text(each.text)}" for each in artifact.facts.verdict]
         return result(
             artifact,
             checks=[dg.AssetCheckResult(passed=passed, description=markdown_text(" ".join(messages)))],
             **page_links(dataset, path),
-            service=standing.state,
+            service=standing.sentence,
             verdict=dg.MetadataValue.md("\n\n".join(paragraphs)),
             **_headline(evaluation),
             preview=picture(artifact.folder / PREVIEW_FILE),

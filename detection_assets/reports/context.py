@@ -29,6 +29,10 @@ class Standing(NamedTuple):
     def serves(self) -> bool:
         return self.state == IN_SERVICE
 
+    @property
+    def sentence(self) -> str:
+        return f"{self.state.capitalize()}. {self.why}"
+
 
 IN_SERVICE = "in service"
 UNJUDGED = Standing("", "", "not judged yet", "The `champion` step decides whether it goes into service.")

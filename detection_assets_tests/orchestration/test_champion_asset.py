@@ -60,6 +60,8 @@ def test_a_rollback_shows_at_once_in_the_pages_and_in_dagster(world):
     assert version_in(world, "champion.html") == first
     shown = instance.get_latest_materialization_event(CHAMPION).asset_materialization.metadata
     assert shown["champion"].value == f"a {first}"
+    [observed] = instance.fetch_observations(dg.AssetKey(["d", "a", "report"]), limit=1).records
+    assert observed.asset_observation.metadata["service"].value.startswith("Rolled back.")
     assert shown["open"].value.endswith("/d/champion.html")
 
 

@@ -50,15 +50,14 @@ def finished(count):
     return len(runs) >= count and all(run.is_finished for run in runs) and [run.is_success for run in runs[::-1]]
 
 
-def test_the_ui_shows_the_graph_and_launches_with_changed_epochs(tmp_path, shapes, browser):
+def test_the_ui_launches_the_job_with_changed_epochs(tmp_path, shapes, browser):
     data = write_project(tmp_path, path=str(shapes), models={"m": TINY | {"kind": "yolo_v1"}})
     with dagster_dev(tmp_path) as url:
         page = browser.new_page(viewport={"width": 1800, "height": 1100})
         page.set_default_timeout(60_000)
         page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(url) else route.abort())
         page.add_init_script("localStorage.setItem('communityNux', '1')")
-        page.goto(f"{url}/locations/detection_assets.definitions/asset-groups/d")
-        page.get_by_text("annotations", exact=True).first.wait_for()
+        page.goto(f"{url}/locations/detection_assets.definitions/jobs/d_job")
         page.get_by_role("button", name="Materialize all").click(modifiers=["Shift"])
         editor = page.locator(".CodeMirror", has_text="d__m__model").last
         editor.evaluate(

@@ -74,7 +74,7 @@ def test_the_pages_agree_on_service_and_the_data_version(pages, opened):
 def test_the_gallery_filters_and_enlarges_and_names_stay_text(pages, opened, shapes):
     page = opened(pages / "profile.html")
     cards = page.locator(".cards figure")
-    holding = cards.filter(has=page.locator(".labels title", has_text=HOSTILE)).count()
+    holding = cards.filter(has=page.locator(f".labels [data-class='{HOSTILE}']")).count()
     assert 0 < holding < cards.count()
     page.get_by_label("Class").last.select_option(HOSTILE)
     assert cards.filter(visible=True).count() == holding
