@@ -146,7 +146,8 @@ def _print_contents(label_format: str, masks: Artifact[MaskFacts], only_split: s
     class_counts = instances.class_name[~instances.is_crowd].value_counts()
     split_counts = masks.table("images", ["split"]).split.value_counts()
     splits = ", ".join(f"{split} {count:,}" for split, count in split_counts.items())
-    print(f"{label_format}: {facts.images:,} usable images, {facts.objects:,} objects, {facts.with_masks:,} with masks")
+    images = counted(facts.images, "usable image")
+    print(f"{label_format}: {images}, {counted(facts.objects, 'object')}, {facts.with_masks:,} with masks")
     if crowds := instances.is_crowd.sum():
         print(f"{crowds:,} of them are crowds or ignored regions, which are neither learnt nor scored")
     print(f"Splits: {only_split or splits or 'none given, so new pictures will be dealt 70/15/15'}")

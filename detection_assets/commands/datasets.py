@@ -19,6 +19,7 @@ from detection_assets.settings.base import parse
 from detection_assets.settings.datasets import ReadingSettings
 from detection_assets.store.stage import Facts
 from detection_assets.store.tables import SPLITS
+from detection_assets.wording import counted
 
 
 def print_problems(problems: pd.DataFrame) -> None:
@@ -46,7 +47,11 @@ def _write(dataset: Dataset, problems: pd.DataFrame, output: Path, to: str) -> N
     if dataset.instances.empty:
         raise UserError("No object is usable, so nothing was written.")
     notes = write_dataset(dataset, output.absolute(), to)
-    print(*notes, f"Wrote {len(dataset.images):,} images and {len(dataset.instances):,} objects to {output}", sep="\n")
+    print(
+        *notes,
+        f"Wrote {counted(len(dataset.images), 'image')} and {counted(len(dataset.instances), 'object')} to {output}",
+        sep="\n",
+    )
 
 
 def _from_project(pipeline: DatasetPipeline) -> tuple[Dataset, pd.DataFrame]:

@@ -13,6 +13,7 @@ from detection_assets.pipeline import labelling
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.reports.suspects_report import suspects_report
 from detection_assets.store.atomic import write_text
+from detection_assets.wording import counted
 
 
 def prelabel(name: str, images: Path, output: Path, to: str, top: int | None, model: str | None) -> None:
@@ -26,7 +27,8 @@ def prelabel(name: str, images: Path, output: Path, to: str, top: int | None, mo
     if facts.labelled:
         print(f"{facts.labelled:,} of the {facts.images:,} photos are labelled already, and are left out.")
     _write(chosen, output, to)
-    print(f"Wrote {len(chosen.images):,} photos with {len(chosen.instances):,} model-made labels to {output}.")
+    photos = counted(len(chosen.images), "photo")
+    print(f"Wrote {photos} with {counted(len(chosen.instances), 'model-made label')} to {output}.")
     _print_way_back(name, output)
 
 
@@ -42,14 +44,14 @@ def list_suspects(name: str, top: int, as_json: bool) -> None:
     ]
     if rows:
         print_table(["id", "image", "split", "finding", "box"], rows)
-    print(f"{len(rows):,} of {artifact.facts.suspects:,} suspects. Pictures: {page}")
+    print(f"{len(rows):,} of {counted(artifact.facts.suspects, 'suspect')}. Pictures: {page}")
 
 
 def dismiss(name: str, ids: list[str]) -> None:
     dataset = DatasetPipeline.open(name)
     labelling.dismiss(dataset, [each.strip().lower() for given in ids for each in given.split(",")])
     artifact, _ = labelling.suspects(dataset)
-    print(f"Dismissed for good. {artifact.facts.suspects:,} suspects remain.")
+    print(f"Dismissed for good. That leaves {counted(artifact.facts.suspects, 'suspect')}.")
 
 
 def export_suspects(name: str, output: Path, to: str, top: int) -> None:
@@ -62,9 +64,8 @@ def export_suspects(name: str, output: Path, to: str, top: int) -> None:
     review = labelling.for_review(dataset, listed)
     _write(review.dataset, output, to)
     write_text(output / "suspects.html", suspects_report(name, listed, review.dataset))
-    print(
-        f"Wrote the {len(review.dataset.images):,} photos of {len(listed):,} suspects, with their labels, to {output}."
-    )
+    photos = counted(len(review.dataset.images), "photo")
+    print(f"Wrote the {photos} of {counted(len(listed), 'suspect')}, with their labels, to {output}.")
     if review.detections:
         print(
             f"{review.detections:,} of the labels are model-made, for classes that those photos were not labelled for."

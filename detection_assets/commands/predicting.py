@@ -25,6 +25,7 @@ from detection_assets.inference.sources import is_video, of_file
 from detection_assets.reports import drawing
 from detection_assets.settings.card import Card
 from detection_assets.store.atomic import publishing, write_text
+from detection_assets.wording import counted
 
 SOME_NOT_PROCESSED = 3  # the exit code
 
@@ -133,7 +134,8 @@ def _write(results: Results, card: Card, target: Target, outputs: Outputs) -> No
         print_table(columns, _table_rows(images))
     counts = Counter(image["status"] for image in images)
     print(
-        f"{len(table):,} detections in {counts['found']:,} images; nothing found in {counts['nothing found']:,}; "
+        f"{counted(len(table), 'detection')} in {counted(counts['found'], 'image')}; "
+        f"nothing found in {counts['nothing found']:,}; "
         f"{counts['not processed']:,} not processed" + (f". Each image is listed in {lists[0]}" if lists else ""),
         file=sys.stderr,
     )

@@ -171,7 +171,7 @@ class _Display:
         match asset.rpartition("/")[2]:
             case "masks":
                 problems = f"; the profile lists {counted(facts['problems'], 'problem')}" if facts["problems"] else ""
-                return f"{facts['images']:,} images, {facts['dagster/row_count']:,} objects{problems}"
+                return f"{counted(facts['images'], 'image')}, {counted(facts['dagster/row_count'], 'object')}{problems}"
             case "splits":
                 return ", ".join(
                     f"{name.replace('_', ' ')} {facts[name]:,}"

@@ -25,7 +25,7 @@ def test_add_prints_what_it_found_and_writes_the_entry(tmp_path):
     assert "detection-assets init" in failure("add", "My Céll-set")
     command("init")
     printed = command("add", "My Céll-set").stdout
-    assert "voc: 1 usable images, 1 objects" in printed
+    assert "voc: 1 usable image, 1 object," in printed
     assert "`unlabelled: My Céll-set/test`" in printed
     entry = "  my_cell_set:\n    path: My Céll-set\n    models:\n      grid: {}\n      auto:\n        kind: auto\n"
     assert (tmp_path / "detection.yaml").read_text().endswith(entry)
