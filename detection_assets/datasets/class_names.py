@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from detection_assets.errors import UserError
 
 
-def _tidy(name: str) -> str:
+def tidy(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
@@ -20,10 +20,10 @@ def spellings(counts: Mapping[str, int], declared: Mapping[str, object], renames
     written = {**dict.fromkeys(declared, 0), **counts}
     commonest: dict[str, str] = {}
     for name in sorted(written, key=lambda name: (-written[name], name != name.lower(), name)):
-        commonest.setdefault(_tidy(name).casefold(), _tidy(name))
+        commonest.setdefault(tidy(name).casefold(), tidy(name))
     classes = {}
     for name in written:
-        spelling = _tidy(name)
+        spelling = tidy(name)
         if name not in declared and len(spelling) != 1:
             spelling = commonest[spelling.casefold()]
         classes[name] = renames.get(name, renames.get(spelling, spelling))
@@ -34,7 +34,7 @@ def check_renames(renames: Mapping[str, str], names: Mapping[str, str]) -> list[
     """The keys of `renames` that match no written name."""
     if blank := [old for old, new in renames.items() if not new.strip()]:
         raise UserError(f"`rename_classes` gives `{blank[0]}` an empty name.")
-    return [old for old in renames if old not in names and old not in map(_tidy, names)]
+    return [old for old in renames if old not in names and old not in map(tidy, names)]
 
 
 def check_kept(kept: Iterable[str], written: Sequence[str]) -> None:

@@ -291,7 +291,7 @@ def _settle_classes(
     class_ids: LabelIds = {}
     for name in [*declared, *sorted(set(names) - set(declared), key=class_names.natural_order)]:
         class_ids.setdefault(names[name], declared.get(names[name], declared.get(name)))
-    offered = [renames.get(name, name) for name in annotations.offered_classes]
+    offered = [renames.get(name, name) for name in map(class_names.tidy, annotations.offered_classes)]
     return class_ids | dict.fromkeys(class_names.absent_from(offered, class_ids))
 
 

@@ -141,6 +141,12 @@ def test_a_class_is_replaced_only_by_a_source_that_declares_it(tmp_path):
     assert sql(data, "SELECT class_name FROM instances") == [("dog",)]
 
 
+def test_a_tools_class_list_is_spelt_as_the_labels_are(tmp_path):
+    voc_image(tmp_path / "data", "a", voc_object("braun bär"))
+    write(tmp_path / "data/labelmap.txt", "braun  ba\u0308r:::\ndog:::\n")
+    assert read(tmp_path / "data")[0].class_ids.keys() == {"braun bär", "dog"}
+
+
 @pytest.mark.parametrize("label_format", ["coco", "yolo", "voc", "cvat", "label_studio"])
 def test_deleting_the_last_object_of_a_class_in_a_tool_deletes_it(tmp_path, label_format):
     voc_image(tmp_path / "first", "a", voc_object("cat") + voc_object("dog", (21, 1, 30, 10)))
