@@ -191,7 +191,7 @@ def _labels_dropped(problems: pd.DataFrame, decoded: DecodedFacts, max_dropped: 
 def _splits_filled(objects: pd.DataFrame, leaks: int) -> Finding:
     filled = set(objects.split[~(objects.is_crowd | objects.is_difficult)])
     if empty := [split for split in ("train", "val") if split not in filled]:
-        cause = f", after {counted(leaks, 'leak')} across splits; see `resplit: true`" if leaks else ""
+        cause = f", with {counted(leaks, 'photo')} in two splits; `resplit: true` deals them afresh" if leaks else ""
         return Finding("splits_filled", False, f"{' and '.join(empty)} would hold no objects{cause}")
     return Finding("splits_filled", True, "train and val hold objects")
 

@@ -31,13 +31,13 @@ def test_a_run_is_brief_ends_with_its_result_and_is_in_dagsters_log(tmp_path, sh
     run = command("run", "--model", "m", "--set", "epochs=2")
     assert (run.returncode, run.stderr) == (0, "")
     version = current_model(data, "m").version
-    lines = run.stdout.splitlines()
-    stages = ["masks", "splits", "audit", "m/model", "m/metrics", "m/export", "suspects"]
-    assert [line.split()[0] for line in lines[:7]] == [f"d/{stage}" for stage in stages]
+    lines = [line for line in run.stdout.splitlines() if not line.startswith("d/suspects")]  # if it finds any
+    stages = ["masks", "splits", "audit", "m/model", "m/metrics", "m/export"]
+    assert [line.split()[0] for line in lines[:6]] == [f"d/{stage}" for stage in stages]
     assert f"version {version}, 2 epochs" in lines[3]
-    assert lines[7] == f"d: m {version} is in service, at {tmp_path}/store/champions/d"
-    assert re.match(rf"  m {version}: val box AP \d\.\d{{3}}, .*; promoted: there was no champion", lines[8])
-    assert lines[9:] == [f"  Report: {tmp_path}/store/reports/d/m.html"]
+    assert lines[6] == f"d: m {version} is in service, at {tmp_path}/store/champions/d"
+    assert re.match(rf"  m {version}: val box AP \d\.\d{{3}}, .*; promoted: there was no champion", lines[7])
+    assert lines[8:] == [f"  Report: {tmp_path}/store/reports/d/m.html"]
     assert not data.cache.was_built("other/model")
     with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
         [logged] = instance.get_runs()
@@ -50,7 +50,7 @@ def test_a_run_is_brief_ends_with_its_result_and_is_in_dagsters_log(tmp_path, sh
 
     shown = on_a_terminal("run", "d", "--model", "m", "--set", "m.epochs=3")
     assert re.search(r"Training, epochs.*/3", shown)
-    assert "Epoch 3: loss" in shown
+    assert "Epoch 3 of 3: loss" in shown
 
 
 def test_a_fault_in_the_data_is_one_message_under_any_executor(tmp_path):

@@ -185,7 +185,7 @@ def test_one_setting_deals_afresh_the_photos_that_train_and_val_share(tmp_path):
         for number in range(20):
             voc_image(tmp_path / "data" / split, f"i{number}", size=(64, 48))
     [finding] = run_data(write_project(tmp_path, path="data"))["audit"].facts.blocking
-    assert "20 photos are in two splits, and `resplit: true`" in finding.summary
+    assert "20 photos in two splits; `resplit: true`" in finding.summary
     counts = splits_of(tmp_path, resplit=True).value_counts().to_dict()
     assert counts == {"train": 14, "val": 3, "test": 3, "set aside": 20}
 

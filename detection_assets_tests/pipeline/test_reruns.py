@@ -29,7 +29,7 @@ def rebuilt(data):
 
 
 def images_decoded(data):
-    return data.copies(data.masks()).facts.images_decoded
+    return data.copies(data.photos()).facts.images_decoded
 
 
 def edit_a_label(data, split):
@@ -44,7 +44,7 @@ def test_an_edit_reruns_just_what_depends_on_it(data):
     reading = ["files", "annotations", "masks", "splits", "audit"]
     assert list(rebuilt(data)) == [*reading, "targets", "model", "predictions", "metrics"]
     assert rebuilt(data) == {}
-    copies = data.copies(data.masks())
+    copies = data.copies(data.photos())
     for split, stages in {
         "test": ["metrics"],
         "val": ["model", "predictions", "metrics"],
@@ -54,7 +54,7 @@ def test_an_edit_reruns_just_what_depends_on_it(data):
         facts = rebuilt(data)
         assert list(facts) == reading + stages
         assert facts["masks"].images_opened == 0
-        assert data.copies(data.masks()).key == copies.key
+        assert data.copies(data.photos()).key == copies.key
     assert facts["targets"].images_decoded == 0
 
 

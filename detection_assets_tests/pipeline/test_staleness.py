@@ -168,8 +168,7 @@ def test_a_report_names_a_champion_that_was_promoted_after_it(world):
     champion = Registry(run(world).state).champion()
     other = {"a": "b", "b": "a"}[champion.model]
     report = (world.store / f"reports/d/{other}.html").read_text()
-    assert f"the champion ({champion.model} {champion.version})" in report
-    assert "no earlier champion" not in report
+    assert f"{champion.model} {champion.version} on val" in report
 
 
 def test_a_step_that_is_selected_alone_follows_the_settings(world):
@@ -205,4 +204,4 @@ def test_a_report_that_is_being_written_during_a_promotion_names_the_champion(wo
         return write_report(stage, work)
 
     with mock.patch.object(WriteReport, "run", overtaken):
-        assert "the champion (a " in b.report()[1].read_text()
+        assert f"a {a.current_model().version} on val" in b.report()[1].read_text()

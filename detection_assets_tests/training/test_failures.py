@@ -53,7 +53,7 @@ def test_each_term_is_logged_stored_and_drawn(tmp_path, shapes, caplog):
     assert list(terms) == ["class", "iou", "distance", "mask", "attributes"]
     assert (sum(terms.values()), skipped) == (pytest.approx(loss), 0)
     assert f"loss {loss:.3f} (class {terms['class']:.3f}, iou {terms['iou']:.3f}," in caplog.text
-    assert '"name": "distance"' in page
+    assert 'data-series="distance"' in page
 
 
 def test_a_term_that_stays_non_finite_is_named_and_nothing_is_published(tmp_path, shapes, monkeypatch):
@@ -81,7 +81,7 @@ def test_one_overflow_harms_no_weight_or_statistic_and_is_reported(tmp_path, sha
     weights = load_file(stages.model().folder / "weights.safetensors")
     assert max(tensor.nan_to_num(1e9).abs().max() for tensor in weights.values()) < 1e3
     if factor is NAN:
-        assert "The training skipped 1 of its steps" in stages.report()[1].read_text()
+        assert "The training skipped 1 step." in stages.report()[1].read_text()
 
 
 def test_the_loss_scale_falls_until_float16_holds_the_gradients(monkeypatch):
