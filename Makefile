@@ -7,18 +7,24 @@ export DAGSTER_HOME := $(CURDIR)/.dagster
 # A third worker uses the time in which others wait for servers.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test thorough ui workers bench
+.PHONY: install demo test lint quick thorough ui workers bench
 
 install: .venv/installed .dagster/dagster.yaml
 
 demo: install
 	$(BIN)/detection-assets run
 
+# Side by side, because mypy takes over a minute on one core.
 test: install
+	$(MAKE) --jobs 2 lint quick
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: install
 	$(PYTEST) -m 'not thorough'
 
 thorough: install

@@ -1,3 +1,5 @@
+import gc
+import json
 import os
 import random
 import shutil
@@ -6,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,8 @@ from detection_assets_tests import support
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+gc.set_threshold(100_000)  # a worker holds PyTorch, Dagster and transformers, so each full collection is slow
 
 # A shell's background job ignores SIGINT, and so would the processes that tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -65,6 +70,21 @@ def server(command, port):
             yield
         finally:
             process.send_signal(signal.SIGINT)
+
+
+@pytest.fixture
+def receiver():
+    """A webhook's URL on loopback, and the bodies that are posted to it."""
+    posts = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with support.serving(Hook) as url:
+        yield url, posts
 
 
 @pytest.fixture(scope="session")

@@ -17,12 +17,12 @@ from detection_assets.datasets.photos import list_images
 from detection_assets.datasets.splits import Assignment
 from detection_assets.errors import DamagedError, UserError
 from detection_assets.formats.submission import with_competition
-from detection_assets.models.huggingface.settings import SAM_TINY
 from detection_assets.pipeline.publishing import Reports
 from detection_assets.pipeline.sources import SOURCE_PREFIX, SourcePipeline
 from detection_assets.project import DatasetSettings, Project, load_project
 from detection_assets.reports.profile_report import Origin
 from detection_assets.settings.datasets import SplitSettings
+from detection_assets.settings.models import SAM_TINY
 from detection_assets.stages.box_masks import SegmentBoxes
 from detection_assets.stages.ingest import (
     FileCounts,

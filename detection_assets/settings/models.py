@@ -15,6 +15,8 @@ from detection_assets.settings.search import Range, Search
 if TYPE_CHECKING:
     from detection_assets.models.base import Detector
 
+SAM_TINY = "facebook/sam2.1-hiera-tiny"  # the default segmenter
+
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Augmentation = Literal["mosaic", "zoom", "flip", "flip_vertical", "colour"]
 Augmentations = Annotated[

@@ -77,6 +77,7 @@ def follow(tmp_path):
     return home, run
 
 
+@pytest.mark.thorough
 def test_the_readme(follow):
     home, run = follow
     for number in range(12):

@@ -106,6 +106,7 @@ def hashed(path):
     return dataset.of_images(images.sort_values("content_hash")[:12])
 
 
+@pytest.mark.thorough
 def test_the_probe_tells_photos_of_animals_from_blood_smears(real_data, monkeypatch):
     monkeypatch.setattr(probe, "DETECTOR_IMAGES", 4)
     raccoons = hashed(real_data / "raccoon")

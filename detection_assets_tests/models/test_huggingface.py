@@ -103,7 +103,12 @@ def test_the_loss_and_detections_under_mixed_precision(dfine, name):
 
 @pytest.mark.parametrize(
     ("family", "fine_tune", "masks"),
-    [("detr", "decoder", True), thorough("d_fine", "all", False), thorough("rf_detr_seg", "all", True)],
+    [
+        ("detr", "decoder", False),
+        thorough("detr", "decoder", True),
+        thorough("d_fine", "all", False),
+        thorough("rf_detr_seg", "all", True),
+    ],
 )
 def test_it_goes_through_the_pipeline_and_is_served_without_its_checkpoints(tmp_path, shapes, family, fine_tune, masks):
     folders = [save_checkpoint(family, tmp_path), save_segmenter(tmp_path)]
@@ -129,7 +134,8 @@ def test_a_graph_that_is_fixed_to_one_shape_is_not_served(tmp_path):
     assert trace_graph(card, tmp_path / "graph.onnx") == "its ONNX graph takes only the shape that it was traced on"
 
 
-@pytest.mark.parametrize("fine_tune", ["decoder", thorough("all")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("fine_tune", ["decoder", "all"])
 def test_detr_fine_tunes(tmp_path, shapes, fine_tune):
     data = project(tmp_path, shapes, DETR, epochs=2, fine_tune=fine_tune)
     run_data(data)

@@ -1,14 +1,11 @@
 """The real web server and daemon, as `make ui` starts them."""
 
-import json
 import signal
 import subprocess
 import urllib.request
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler
 
 import dagster as dg
-import pytest
 
 from detection_assets.formats import demo
 from detection_assets.project import create_project
@@ -20,7 +17,6 @@ from detection_assets_tests.support import (
     current_model,
     free_port,
     materialise_command,
-    serving,
     wait_for,
     write_project,
 )
@@ -69,22 +65,8 @@ def test_the_ui_launches_the_job_with_changed_epochs(tmp_path, shapes, browser):
     assert current_model(data, "m").provenance.training.epochs == 2
 
 
-@pytest.fixture
-def webhook():
-    posts = []
-
-    class Hook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with serving(Hook) as url:
-        yield url, posts
-
-
-def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, webhook):
-    url, posts = webhook
+def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, receiver):
+    url, posts = receiver
     demo.generate(tmp_path / "data", count=12)
     models = {"m": {"image_size": 96, "epochs": 4, "masks": False, "attributes": False}}
     data = write_project(tmp_path, {"webhook": url}, path="data", watch=True, settle_seconds=6, models=models)

@@ -60,6 +60,7 @@ def workers_of(instance, step):
     return [int(metadata["Celery worker"].value.partition("@")[0]) for metadata in begun]
 
 
+@pytest.mark.thorough
 def test_celery_survives_a_killed_worker_and_equals_the_in_process_run(tmp_path, shapes, redis_url, postgres_url):
     storage = {"telemetry": {"enabled": False}, "storage": {"postgres": {"postgres_url": postgres_url}}}
     write(tmp_path / "dagster.yaml", json.dumps(storage))

@@ -1,34 +1,25 @@
 """The bodies are checked against what each service documents. No real service is called."""
 
-import json
 import logging
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from detection_assets.pipeline import webhook
-from detection_assets_tests.support import serving, write_project
+from detection_assets_tests.support import write_project
 
 RUN = "https://dagster.example/runs/42"
 
 
 @pytest.fixture
-def posted(tmp_path):
-    bodies = []
-
-    class Hook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
+def posted(tmp_path, receiver):
+    url, bodies = receiver
 
     def post(path, text="a <!channel> & @everyone"):
         data = write_project(tmp_path, {"webhook": url + path, "ui_url": "https://dagster.example/"}, path="data")
         webhook.post(data.project, logging.getLogger(), "promoted", text, "42")
         return bodies.pop()
 
-    with serving(Hook) as url:
-        yield post
+    return post
 
 
 def test_discord_gets_content_that_fits_and_mentions_nobody(posted):

@@ -20,7 +20,7 @@ from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.release.judge import holm, judge
 from detection_assets.release.parity import compare_engines
 from detection_assets_tests.models.builders import card, exported
-from detection_assets_tests.support import detected, labelled
+from detection_assets_tests.support import detected, labelled, thorough
 
 
 def finder(images=100, **found):
@@ -102,7 +102,7 @@ def test_the_manuals_onnx_example_finds_what_the_predictor_finds(champion, shape
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == expected != []
 
 
-@pytest.mark.parametrize("kind", ["grid", "yolo_v1"])
+@pytest.mark.parametrize("kind", [thorough("grid"), "yolo_v1"])
 def test_an_export_that_finds_nothing_gives_empty_rows(tmp_path, kind):
     detector = detector_class(kind)(card(kind, instances=kind == "grid"))
     detector.state_dict()["head.logits.bias" if kind == "grid" else "head.output.bias"].fill_(-20)

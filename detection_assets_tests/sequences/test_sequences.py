@@ -10,9 +10,10 @@ from detection_assets_tests.sequences.episodes import PLANNED, covering_episodes
 from detection_assets_tests.support import thorough
 
 EPISODES = [*map(episode, range(len(PLANNED))), *covering_episodes(seed=0)]
+IN_CI = (2, 5, 7, 8, 9, 12, 13)  # about half of the planned ones
 
 
-@pytest.mark.parametrize("number", [*range(len(PLANNED)), *map(thorough, range(len(PLANNED), len(EPISODES)))])
+@pytest.mark.parametrize("number", [number if number in IN_CI else thorough(number) for number in range(len(EPISODES))])
 def test_a_used_store_answers_as_an_empty_cache_does(tmp_path, number):
     play(EPISODES[number], number, tmp_path)
 

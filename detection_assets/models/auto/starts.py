@@ -3,7 +3,8 @@
 from detection_assets.geometry.boxes import round_up
 from detection_assets.models.auto.survey import TrainStatistics
 from detection_assets.models.grid.settings import DINOV2_SMALL
-from detection_assets.models.huggingface.settings import SAM_TINY, HuggingFaceSettings
+from detection_assets.models.huggingface.settings import HuggingFaceSettings
+from detection_assets.settings.models import SAM_TINY
 
 DETECTOR = "facebook/detr-resnet-50"
 ENCODER = DINOV2_SMALL

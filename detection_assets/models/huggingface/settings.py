@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import Field, model_validator
 
 from detection_assets.models.backbone_settings import BackboneSettings, Checkpoint, SegmenterSize, checkpoint_files
-from detection_assets.settings.models import Augmentations
+from detection_assets.settings.models import SAM_TINY, Augmentations
 
 if TYPE_CHECKING:
     from detection_assets.models.base import Detector
-
-SAM_TINY = "facebook/sam2.1-hiera-tiny"
 
 
 class HuggingFaceSettings(BackboneSettings):
