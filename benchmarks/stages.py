@@ -28,6 +28,7 @@ def timings(folder, count):
     measured(*materialise("*d/m/export"), "--config-json", json.dumps(retrained))
     seconds["export, after retraining"] = step_seconds()["export"]
     photo, coco = data.dataset().images.path[0], folder / "coco"
+    demo.generate(folder / "new", count=count // 3, seed=1)
     commands = {
         "--help": ["--help"],
         "sql": ["sql", "SELECT count(*) FROM instances"],
@@ -35,7 +36,11 @@ def timings(folder, count):
         "predict, every image": ["predict", "d", Path(photo).parent, "--coco", folder / "found.json"],
         "score": ["score", folder / "data", folder / "found.json"],
         "convert": ["convert", "d", coco, "--to", "coco"],
+        "suspects, after retraining": ["suspects", "d"],
+        "diff": ["diff", "d"],
+        "prelabel": ["prelabel", "d", folder / "new", folder / "chosen", "--to", "coco", "--top", "50"],
         "add": ["add", folder / "data", "--name", "again"],
+        "add --to": ["add", folder / "new", "--to", "d"],
     }
     return seconds | {name: measured(SCRIPTS / "detection-assets", *words)[0] for name, words in commands.items()}
 
