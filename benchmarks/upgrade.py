@@ -91,6 +91,8 @@ if __name__ == "__main__":
         release.mkdir()
         archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, stdout=subprocess.PIPE, check=True).stdout
         subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
+        pinned = ["--constraint", release / "constraints.txt"]
+        measured(sys.executable, "-m", "pip", "install", *pinned, "--target", release, "plotly")  # only it needs that
         home = Path(scratch, "project")
         demo.generate(home / "data", count=80)
         demo.generate(home / "new", count=5, seed=1)
