@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import os
@@ -184,15 +185,26 @@ def plugins(plugin_site, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(plugin_site), prepend=os.pathsep)
 
 
-@pytest.fixture
-def world(tmp_path):
-    """A small project with stand-ins for training, which has been run once."""
+@pytest.fixture(scope="session")
+def first_world(tmp_path_factory):
+    """A world after its first run, and a copy of its folder."""
     from detection_assets_tests.sequences import stand_ins
     from detection_assets_tests.sequences.episodes import run
     from detection_assets_tests.sequences.world import World
 
-    machine = stand_ins.Machine()
-    with stand_ins.standing_in(machine):
-        made = World(tmp_path, random.Random(0), machine)
+    made = World(tmp_path_factory.mktemp("world"), random.Random(0), stand_ins.Machine())
+    with stand_ins.standing_in(made.machine):
         run(made)
+    return made, shutil.copytree(made.home, tmp_path_factory.mktemp("world") / "copy", symlinks=True)
+
+
+@pytest.fixture
+def world(first_world):
+    """A small project with stand-ins for training, which has been run once. Its cache holds paths, so it stays put."""
+    from detection_assets_tests.sequences import stand_ins
+
+    made, folder = copy.deepcopy(first_world)
+    shutil.rmtree(made.home)
+    shutil.copytree(folder, made.home, symlinks=True)
+    with stand_ins.standing_in(made.machine):
         yield made

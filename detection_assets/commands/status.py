@@ -28,7 +28,8 @@ def summary(dataset: DatasetPipeline, models: list[str]) -> list[str]:
     service = (
         f"{_name(champion)} is in service, at {Registry(dataset.state).link}" if champion else "none is in service"
     )
-    lines = [f"{dataset.name}: {service}", *(f"  {_name(each)}: {_ap(each)}; {_decision(each)}" for each in measured)]
+    lines = [f"{dataset.name}: {service}"]
+    lines += [f"  {_name(each)}: {_ap(each)}; {_decision(each, champion)}" for each in measured]
     reported = [each for each in measured if each.report]
     if reported:
         shown = max(
@@ -41,14 +42,14 @@ def summary(dataset: DatasetPipeline, models: list[str]) -> list[str]:
 def _rows(status: DatasetStatus) -> Iterator[tuple[str, str]]:
     if champion := status.champion:
         yield "in service", f"{_name(champion)}, with {_ap(champion)}, at {status.path}"
-        yield "why", f"{_decision(champion)} ({champion.decided_at:%Y-%m-%d %H:%M} UTC)"
+        yield "why", f"{_decision(champion, champion)} ({champion.decided_at:%Y-%m-%d %H:%M} UTC)"
         if champion.report:
             yield "report", str(champion.report)
     else:
         yield "in service", "nothing"
     others = [each for each in status.models if not champion or each.version != champion.version]
     for each in others:
-        yield "latest", f"{_name(each)}, with {_ap(each)}; {_decision(each)}"
+        yield "latest", f"{_name(each)}, with {_ap(each)}; {_decision(each, champion)}"
     for each in [each for each in status.former_champions if each.version not in {other.version for other in others}][
         :_FORMER_SHOWN
     ]:
@@ -66,5 +67,7 @@ def _ap(version: VersionStatus) -> str:
     return ", ".join(f"{name.replace('_', ' ')} AP {ap:.3f}" for name, ap in version.ap.items()) or "no metrics"
 
 
-def _decision(version: VersionStatus) -> str:
+def _decision(version: VersionStatus, champion: VersionStatus | None) -> str:
+    if version.decision == "promoted" and champion and champion.version != version.version:
+        return "a former champion"
     return f"{version.decision.replace('_', ' ')}: {version.reason}" if version.decision else "not judged yet"

@@ -6,7 +6,7 @@ from unittest import mock
 import dagster as dg
 import pytest
 
-from detection_assets.commands import releases
+from detection_assets.commands import releases, status
 from detection_assets.orchestration.project_defs import build_defs
 from detection_assets.release.judge import Judgement
 from detection_assets.state.registry import Registry
@@ -48,6 +48,7 @@ def test_a_tick_after_a_promoted_override_keeps_the_champions_report_and_says_wh
         second,
     ]
     assert states(world) == {first: "replaced", second: "in service"}
+    assert status.summary(world.pipeline(), ["a"])[1].endswith("; a former champion")
 
 
 def test_a_rollback_shows_at_once_in_the_pages_and_in_dagster(world):
