@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -22,15 +23,22 @@ DATASETS = {
 }
 
 
+def core_seconds():
+    """Of the processes that this one has waited for. Unlike the clock, they compare fairly on a busy machine."""
+    return os.times().children_user + os.times().children_system
+
+
 def run(folder, name, settings, *, serve):
     data = stages(folder, name, settings)
+    before = core_seconds()
     seconds, megabytes, _ = measured(*materialise("*d/m/model"))
+    cost = f"{seconds:.0f} s, {core_seconds() - before:.0f} core-seconds, {megabytes:.0f} MB"
     pipeline = ModelPipeline(data, "m")
     predictions = pipeline.predictions()
     provenance = predictions.model.provenance
     training = provenance.training
     print(f"{name}, seed {settings['seed']}: {scored(data, predictions, folder, *DATASETS[name])}")
-    print(f"  {seconds:.0f} s, {megabytes:.0f} MB, {training.epochs} epochs, val box AP {training.val_ap:.3f}")
+    print(f"  {cost}, {training.epochs} epochs, val box AP {training.val_ap:.3f}")
     for decision in provenance.choice.decisions if provenance.choice else ():
         print(f"  {decision.subject}: {decision.choice}. {decision.reason}")
     if serve:
