@@ -4,7 +4,7 @@ FROM python:3.12-slim
 
 COPY pyproject.toml constraints.txt README.md /source/
 COPY detection_assets /source/detection_assets
-RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[celery,heic,search,video]' dagster-k8s \
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[celery,gs,heic,s3,search,video]' dagster-k8s \
     && useradd --create-home --uid 1000 detection
 
 # Mount the project's folder here, with its data, at the same path in every container.

@@ -8,6 +8,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from detection_assets.cores import limit_spinning
+
 if TYPE_CHECKING:
     from detection_assets.api.labels import Labels, read, score
     from detection_assets.api.model import Model, load, to_supervision
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from detection_assets.errors import UserError
 
 __all__ = ["Labels", "Model", "UserError", "load", "read", "score", "to_supervision", "train"]
+
+limit_spinning()
 
 # Each is imported when it is first used, so that serving never pays for training's packages.
 _MODULES = {

@@ -15,6 +15,7 @@ from detection_assets import bars
 from detection_assets.errors import UserError, require_extra
 from detection_assets.exiting import exit_quickly
 from detection_assets.logs import console_logger, forwarding
+from detection_assets.store.buckets import as_place
 
 app = typer.Typer(
     help="Labelled images in; detectors, mAP and reports out.",
@@ -29,7 +30,7 @@ ScoreColumn = StrEnum("ScoreColumn", ["first", "last"])
 _WRITTEN_FORMATS = "coco, yolo, voc, rle_csv, cvat, label_studio or a plug-in's format."
 
 Dataset = Annotated[str, Argument(help="A dataset's name in the project file.")]
-Images = Annotated[Path | None, Option(help="The photos' folder, if they lie apart from the labels.")]
+Images = Annotated[str | None, Option(metavar="PATH", help="The photos' folder, if they lie apart from the labels.")]
 LabelFormat = Annotated[str | None, Option("--format", help="Where there are several, such as coco or yolo.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="A dataset's setting, as in the project file.")
@@ -46,7 +47,7 @@ def _bars() -> AbstractContextManager[None]:
     return bars.showing(Console(stderr=True))
 
 
-def _options(images: Path | None, label_format: str | None, assignments: list[str] | None) -> dict[str, Any]:
+def _options(images: str | None, label_format: str | None, assignments: list[str] | None) -> dict[str, Any]:
     """The dataset's settings that the command line gives."""
     from detection_assets.settings.base import parse_assignments
 
@@ -64,7 +65,7 @@ def init(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path()) -> None:
 
 @app.command()
 def add(
-    path: Annotated[Path, Argument(help="A dataset's folder, label file or archive.")],
+    path: Annotated[str, Argument(help="A dataset's folder, label file or archive, or its s3:// or gs:// URL.")],
     name: Annotated[str | None, Option(help="By default, the folder's name.")] = None,
     to: Annotated[str | None, Option(metavar="DATASET", help="Make it one more source of this dataset.")] = None,
     images: Images = None,
@@ -76,9 +77,9 @@ def add(
 
     options = _options(images, label_format, assignments)
     if to:
-        adding.add_source(path, to, name, options)
+        adding.add_source(as_place(path), to, name, options)
     else:
-        adding.add_dataset(path, name, options)
+        adding.add_dataset(as_place(path), name, options)
 
 
 @app.command()
@@ -131,7 +132,7 @@ def convert(
 @app.command()
 def prelabel(
     dataset: Dataset,
-    images: Annotated[Path, Argument(help="A folder of photos to choose from.")],
+    images: Annotated[str, Argument(help="A folder of photos to choose from, or its URL.")],
     output: Annotated[Path, Argument(help="A new folder.")],
     to: Annotated[str, Option(help=_WRITTEN_FORMATS)],
     top: Annotated[int | None, Option(min=1, help="How many photos. By default, all.")] = None,
@@ -141,7 +142,7 @@ def prelabel(
     from detection_assets.commands import labelling
 
     with _bars():
-        labelling.prelabel(dataset, images, output.expanduser(), to, top, model)
+        labelling.prelabel(dataset, as_place(images), output.expanduser(), to, top, model)
 
 
 @app.command()
@@ -200,7 +201,7 @@ def sql(query: str, as_json: Json = False) -> None:
 
 @app.command()
 def score(
-    labels: Annotated[Path, Argument(help="Labels in any format that is read.")],
+    labels: Annotated[str, Argument(help="Labels in any format that is read.")],
     predictions: Annotated[Path, Argument(help="COCO results, YOLO text, a Kaggle CSV, or `predict`'s output.")],
     iou: Annotated[list[float] | None, Option(min=0.001, max=1, help="A threshold; by default 0.50 to 0.95.")] = None,
     metric: Annotated[list[str] | None, Option(help="A metric; by default all that apply.")] = None,
@@ -228,7 +229,7 @@ def score(
 
     reading = Reading(names, first_class, score_column, skip_unknown, split)
     wanted = scoring.Wanted(iou or [], metric or [], against, report, as_json)
-    scoring.score(labels, _options(images, label_format, assignments), predictions, reading, wanted)
+    scoring.score(as_place(labels), _options(images, label_format, assignments), predictions, reading, wanted)
 
 
 @app.command()
@@ -258,7 +259,7 @@ def predict(
 @app.command()
 def export(
     dataset: Dataset,
-    output: Annotated[Path, Argument(help="A new folder, or an earlier export.")],
+    output: Annotated[str, Argument(help="A new folder or an earlier export, or its s3:// or gs:// URL.")],
     model: Model = None,
     int8: Annotated[bool, Option("--int8", help="Quantise it, on the training images.")] = False,
     no_nms: Annotated[bool, Option("--no-nms", help="For runtimes without the NonMaxSuppression operator.")] = False,
@@ -267,7 +268,7 @@ def export(
     from detection_assets.commands import releases
 
     with _bars():
-        releases.export(dataset, output.expanduser(), model, int8=int8, nms=not no_nms)
+        releases.export(dataset, as_place(output), model, int8=int8, nms=not no_nms)
 
 
 @app.command()

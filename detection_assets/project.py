@@ -5,14 +5,14 @@ import os
 import re
 import unicodedata
 from importlib import resources
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from ruamel.yaml import YAML, CommentedMap, YAMLError
 
-from detection_assets.datasets.archives import is_archive
+from detection_assets.datasets.archives import has_archive_suffix
 from detection_assets.errors import UserError
 from detection_assets.formats.registry import format_names
 from detection_assets.geometry.boxes import COCO_IOUS
@@ -30,6 +30,7 @@ from detection_assets.settings.datasets import (
 from detection_assets.settings.gate import Gate
 from detection_assets.settings.models import ModelSettings
 from detection_assets.store.atomic import publishing
+from detection_assets.store.buckets import Url
 from detection_assets.store.fingerprints import fingerprint
 
 # A model's assets and report stand beside its dataset's, so it may not take these names.
@@ -46,6 +47,7 @@ RESERVED_NAMES = (
     "suspects",
     "catalog",
 )
+_LABEL_SUFFIXES = (".json", ".csv", ".xml", ".yaml", ".yml", ".txt")
 
 
 def _check_distinct(named: dict[str, Any]) -> dict[str, Any]:
@@ -109,6 +111,12 @@ class DatasetSettings(SplitSettings, ReadingSettings):
             taken.add(name)
             named[name] = source
         return named
+
+    @property
+    def places(self) -> list[Path | Url]:
+        """Wherever its files lie."""
+        of_sources = [place for source in self.named_sources.values() for place in (source.path, source.images)]
+        return [place for place in (*of_sources, self.unlabelled) if place]
 
     @property
     def renames(self) -> dict[str, str]:
@@ -189,17 +197,21 @@ class Project(Settings):
             for model in dataset.models:
                 if model.lower() in RESERVED_NAMES:
                     raise ValueError(f"the model `{model}` of `{name}` takes the name of a dataset's asset")
-            if any(each.path and each.path.is_relative_to(self.output) for each in dataset.named_sources.values()):
+            paths = [source.path for source in dataset.named_sources.values()]
+            if any(isinstance(path, Path) and path.is_relative_to(self.output) for path in paths):
                 raise ValueError(f"the `path` of `{name}` lies inside `output`, which is never read as input")
         return self
 
 
-def dataset_name(path: Path) -> str:
+def dataset_name(place: Path | Url) -> str:
     """The name that a dataset gets from its folder or archive."""
-    place = dataset_place(path)
-    name = place.name if path.is_dir() else place.parent.name
-    if is_archive(path):
-        name = place.stem.removesuffix(".tar")
+    if isinstance(place, Url):  # by its text alone, since every command reads the project file
+        path: PurePath = place.path
+        is_folder = not (has_archive_suffix(path) or path.suffix.lower() in _LABEL_SUFFIXES)
+    else:
+        path = dataset_place(place)
+        is_folder = place.is_dir()
+    name = path.name if is_folder else path.stem.removesuffix(".tar") if has_archive_suffix(path) else path.parent.name
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return "_".join(re.findall(r"[A-Za-z0-9]+", plain)).lower() or "dataset"
 

@@ -16,6 +16,7 @@ from detection_assets.formats.loading import load_dataset, unpacked
 from detection_assets.pipeline.scoring import Reading, measure, needs_masks
 from detection_assets.settings.base import parse
 from detection_assets.settings.datasets import ReadingSettings
+from detection_assets.store.buckets import as_place
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +49,7 @@ def read(path: str | os.PathLike[str], **settings: Any) -> Labels:
     """Read a dataset, and check its labels against its photos. Nothing is stored.
 
     Args:
-        path: A folder, a label file or an archive, in any format that is read.
+        path: A folder, a label file or an archive, in any format that is read. It may be a bucket's URL.
         **settings: A dataset's settings for reading, such as `images`, `format` or `rename_classes`.
 
     Raises:
@@ -100,10 +101,10 @@ def score(
         dataset = labels
     else:
         with unpacked(_reading(labels, settings)) as opened:
-            dataset = reading.labels(Path(labels), opened, masks=needs_masks(only))
+            dataset = reading.labels(as_place(labels), opened, masks=needs_masks(only))
     given = predictions if isinstance(predictions, pd.DataFrame) else Path(predictions).expanduser()
     return measure(Scoring(reading.eval_set(dataset, given)), ious, only)
 
 
 def _reading(path: str | os.PathLike[str], settings: dict[str, Any]) -> ReadingSettings:
-    return parse(ReadingSettings, settings | {"path": Path(path)}, "The call")
+    return parse(ReadingSettings, settings | {"path": path}, "The call")

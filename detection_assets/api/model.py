@@ -42,20 +42,23 @@ class Model(Predictor):
         published = self._in_store("reports", f"*.{self.version}.html")
         return published or self._in_store("history", f"*/{self.version}.html")
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
+    def export(self, folder: str | os.PathLike[str]) -> Path | str:
         """Write it as a bundle, which `load`, `predict`, `serve` and `start_from` take, and return that folder.
+
+        The folder may be an `s3://` or `gs://` URL.
 
         Raises:
             UserError: The folder holds anything but an earlier export.
         """
         from detection_assets.release.bundle import Bundle
         from detection_assets.release.portable import write_portable
+        from detection_assets.store.buckets import as_place
         from detection_assets.store.seals import list_files
 
         bundle = Bundle.open(self.folder, list_files(self.folder))
-        target = Path(folder).expanduser()
+        target = as_place(folder)
         write_portable(bundle, self.card.calibration, self.metrics, target)
-        return target
+        return target if isinstance(target, Path) else str(target)
 
     def __repr__(self) -> str:
         return f"<Model {self.card.kind} {self.version}: {', '.join(self.card.classes)}>"

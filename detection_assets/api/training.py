@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -19,6 +18,7 @@ from detection_assets.pipeline.pruning import prune
 from detection_assets.project import DatasetSettings, Project, dataset_name, load_project, project_path
 from detection_assets.settings.base import parse
 from detection_assets.settings.card import read_card
+from detection_assets.store.buckets import as_place
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def train(
     Nothing that is up to date is done again, and a training that was interrupted goes on from its checkpoint.
 
     Args:
-        path: A dataset's folder, label file or archive, in any format that is read.
+        path: A dataset's folder, label file or archive, in any format that is read. It may be a bucket's URL.
         output: The store. The champion is `<output>/champions/<name>`. If the current project keeps this dataset there,
             its settings for the dataset hold, and so does its gate.
         name: The dataset's name in the store. By default, its folder's.
@@ -56,9 +56,9 @@ def train(
         raise UserError("`train` makes one model, so give its settings as keywords. A project file takes several.")
     values = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in settings.items()}
     of_dataset = {key: values.pop(key) for key in DatasetSettings.model_fields if key in values}
-    name = name or dataset_name(Path(path).expanduser())
+    name = name or dataset_name(as_place(path))
     model_name = str(values.get("kind", DEFAULT_KIND))
-    entry = of_dataset | {"path": Path(path), "models": {model_name: values}}
+    entry = of_dataset | {"path": path, "models": {model_name: values}}
     asked = parse(Project, {"output": output, "datasets": {name: entry}}, "The call")
     dataset = DatasetPipeline.open(name, _within_the_project(asked, name))
     pipeline = ModelPipeline(dataset, model_name)

@@ -14,7 +14,7 @@ from detection_assets.errors import UserError
 from detection_assets.models.auto.settings import AUTO
 from detection_assets.models.kinds import DEFAULT_KIND
 from detection_assets.pipeline.dataset import DatasetPipeline
-from detection_assets.pipeline.sources import SourcePipeline
+from detection_assets.pipeline.sources import SourcePipeline, mirror_of
 from detection_assets.project import (
     DatasetSettings,
     Project,
@@ -28,13 +28,14 @@ from detection_assets.project import (
 from detection_assets.settings.base import Name, parse
 from detection_assets.settings.datasets import SourceSettings, dataset_place
 from detection_assets.stages.ingest import MaskFacts
+from detection_assets.store.buckets import Url, as_place
 from detection_assets.store.stage import Artifact
 from detection_assets.wording import counted
 
 _PLACES = ("images", "unlabelled", "splits")  # the settings that are paths
 
 
-def add_dataset(path: Path, name: str | None, options: dict[str, Any]) -> None:
+def add_dataset(path: Path | Url, name: str | None, options: dict[str, Any]) -> None:
     """`options` are more of the dataset's settings."""
     project = load_project()
     name = parse(Name, name or dataset_name(path), "The name")
@@ -57,7 +58,7 @@ def add_dataset(path: Path, name: str | None, options: dict[str, Any]) -> None:
     _print_next_step(name, [finding for finding in findings if finding.blocks])
 
 
-def add_source(path: Path, to: str, name: str | None, options: dict[str, Any]) -> None:
+def add_source(path: Path | Url, to: str, name: str | None, options: dict[str, Any]) -> None:
     """`options` are more of the source's settings."""
     earlier = DatasetPipeline.open(to)
     entry = _entry(path, options) | ({"name": name} if name else {})
@@ -88,21 +89,23 @@ def _home() -> Path:
     return project_path().parent.resolve()
 
 
-def _written(place: Path) -> str:
+def _written(place: Path | Url) -> str:
     """Relative where it is near the project, so that the project can move with its data."""
-    absolute = dataset_place(place.expanduser())
+    if isinstance(place, Url):
+        return str(place)
+    absolute = dataset_place(place)
     relative = Path(os.path.relpath(absolute, _home()))
     return (absolute if relative.parts.count("..") > 2 else relative).as_posix()
 
 
-def _entry(path: Path, options: dict[str, Any]) -> dict[str, Any]:
+def _entry(path: Path | Url, options: dict[str, Any]) -> dict[str, Any]:
     if taken := {"path", "sources", "models"} & options.keys():
         raise UserError(f"`--set` does not take `{min(taken)}`. Edit the project file afterwards.")
-    places = {key: _written(Path(str(options[key]))) for key in _PLACES if options.get(key)}
+    places = {key: _written(as_place(str(options[key]))) for key in _PLACES if options.get(key)}
     return {"path": _written(path)} | options | places
 
 
-def _inspect(source: SourcePipeline, problems: pd.DataFrame, path: Path) -> dict[str, Any]:
+def _inspect(source: SourcePipeline, problems: pd.DataFrame, path: Path | Url) -> dict[str, Any]:
     """Print what it holds. Returns what was inferred, to write down so that new files cannot change its meaning."""
     annotations = source.annotations().facts
     masks = source.masks()
@@ -110,8 +113,9 @@ def _inspect(source: SourcePipeline, problems: pd.DataFrame, path: Path) -> dict
     print_problems(problems)
     check_plausible(masks.facts.doubts, path)
     for folder, count in list(annotations.unlabelled.items())[:5]:
-        if not Path(folder).is_relative_to(source.cache.store.root):  # where an archive's folders do not last
-            setting = f"unlabelled: {_written(Path(folder))}"
+        place = mirror_of(source.cache).original(Path(folder))
+        if isinstance(place, Url) or not place.is_relative_to(source.cache.store.root):  # an archive's do not last
+            setting = f"unlabelled: {_written(place)}"
             print(f"{count:,} images have no labels. For predictions on them, add `{setting}`.")
     row_major = {"rle_order": "row"} if masks.facts.dialect.rle_order == "row" else {}
     return annotations.inferred.model_dump(exclude_defaults=True) | row_major

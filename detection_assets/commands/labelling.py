@@ -13,13 +13,15 @@ from detection_assets.pipeline import labelling
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.reports.suspects_report import suspects_report
 from detection_assets.store.atomic import write_text
+from detection_assets.store.buckets import Url
 from detection_assets.wording import counted
 
 
-def prelabel(name: str, images: Path, output: Path, to: str, top: int | None, model: str | None) -> None:
+def prelabel(name: str, images: Path | Url, output: Path, to: str, top: int | None, model: str | None) -> None:
     dataset = DatasetPipeline.open(name)
     check_writable(output, to)
-    chosen, facts = labelling.prelabelled(dataset, images.expanduser().resolve(), top, model)
+    pool = images if isinstance(images, Url) else images.resolve()
+    chosen, facts = labelling.prelabelled(dataset, pool, top, model)
     for path in facts.unreadable[:20]:
         print(plain(f"{path} cannot be read, and is left out."))
     if chosen.images.empty:

@@ -8,6 +8,7 @@ from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.serving import served
 from detection_assets.release.parity import INT8
 from detection_assets.state.registry import Registry
+from detection_assets.store.buckets import Url
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +42,10 @@ def _show(dataset: DatasetPipeline) -> None:
     show_champion(dataset)
 
 
-def export(name: str, folder: Path, model: str | None, *, int8: bool, nms: bool) -> None:
+def export(name: str, folder: Path | Url, model: str | None, *, int8: bool, nms: bool) -> None:
     dataset = DatasetPipeline.open(name)
     chosen = served(dataset, model)
-    facts = exporting.export(dataset, chosen, folder, int8=int8, nms=nms)
+    has_onnx, facts = exporting.export(dataset, chosen, folder, int8=int8, nms=nms)
     if facts and int8:
         kept = (
             f" The first {facts.float_share:.0%} of its convolutions had to stay in float." if facts.float_share else ""
@@ -53,6 +54,6 @@ def export(name: str, folder: Path, model: str | None, *, int8: bool, nms: bool)
             f"On {facts.val_images} val images, int8 repeats {facts.agreement:.1%} of the detections and loses "
             f"{facts.ap_difference:.4f} AP; the limits are {INT8.agreement:.0%} and {INT8.ap_difference}.{kept}"
         )
-    if not exporting.has_onnx(folder):
+    if not has_onnx:
         print("It has no ONNX form, so serving it needs PyTorch.")
     print(f"Wrote {chosen.model} {chosen.version} to {folder}")

@@ -17,6 +17,7 @@ from detection_assets.pipeline.scoring import Reading, measure, needs_masks
 from detection_assets.settings.base import parse
 from detection_assets.settings.datasets import ReadingSettings
 from detection_assets.store.atomic import write_text
+from detection_assets.store.buckets import Url
 
 
 class Wanted(NamedTuple):
@@ -29,14 +30,14 @@ class Wanted(NamedTuple):
     as_json: bool
 
 
-def score(labels: Path, options: dict[str, Any], predictions: Path, reading: Reading, wanted: Wanted) -> None:
+def score(labels: Path | Url, options: dict[str, Any], predictions: Path, reading: Reading, wanted: Wanted) -> None:
     """`options` are the labels' settings."""
     with unpacked(parse(ReadingSettings, options | {"path": labels}, "The labels")) as settings:
         dataset = reading.labels(labels, settings, masks=needs_masks(wanted.only))
         _score(dataset, labels, predictions, reading, wanted)  # a report shows the photos
 
 
-def _score(dataset: Dataset, labels: Path, predictions: Path, reading: Reading, wanted: Wanted) -> None:
+def _score(dataset: Dataset, labels: Path | Url, predictions: Path, reading: Reading, wanted: Wanted) -> None:
     ious, only, against, report, as_json = wanted
     scoring = Scoring(reading.eval_set(dataset, predictions))
     metrics = measure(scoring, ious, only)
@@ -46,9 +47,8 @@ def _score(dataset: Dataset, labels: Path, predictions: Path, reading: Reading, 
         else None
     )
     if as_json:
-        rows = records(
-            metrics.assign(dataset=labels.resolve().stem, model=predictions.resolve().stem, split=reading.split)
-        )
+        name = (labels.path if isinstance(labels, Url) else labels.resolve()).stem
+        rows = records(metrics.assign(dataset=name, model=predictions.resolve().stem, split=reading.split))
         print_json([{key: row[key] for key in ("dataset", "model", "split", *metrics.columns)} for row in rows])
     else:
         _print(metrics, ious or [0.5, 0.75])

@@ -6,7 +6,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from detection_assets.datasets.limits import MAX_UNPACKING_RATIO
 from detection_assets.datasets.listing import is_litter
@@ -17,8 +17,12 @@ _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _FAULTS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 
 
+def has_archive_suffix(path: PurePath) -> bool:
+    return path.name.lower().endswith(_SUFFIXES)
+
+
 def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(_SUFFIXES) and path.is_file()
+    return has_archive_suffix(path) and path.is_file()
 
 
 def unpack(archive: Path, folder: Path) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from detection_assets.datasets.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 from detection_assets.datasets.mask_files import pair_masks, previews
@@ -146,6 +146,12 @@ def list_dataset(path: Path, images: Path | None = None, skip: Iterable[Path | N
         image_root = images
         image_files = _media(scan(images, skip))
     return Listing(str(root), files, str(image_root), image_files)
+
+
+def surroundings(folder: PurePosixPath) -> PurePosixPath:
+    """The outermost folder that `list_dataset` may look into, though none above a relative path's first."""
+    levels = 2 if folder.parent.name == "labels" else 1 if _LABEL_FOLDER.fullmatch(folder.name) else 0
+    return PurePosixPath(*folder.parts[: max(1, len(folder.parts) - levels)])
 
 
 def _media(files: Iterable[str]) -> list[str]:

@@ -16,10 +16,12 @@ from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import inspect_image
 from detection_assets.datasets.listing import Listing, list_dataset, unread_media
 from detection_assets.datasets.masks import decode_labels, read_decoded
+from detection_assets.datasets.mirror import Mirror
 from detection_assets.datasets.plausibility import check_plausible
 from detection_assets.formats.registry import readers, recognise
 from detection_assets.formats.submission import with_competition
-from detection_assets.settings.datasets import DEMO, LabelSettings, ListingSettings, ReadingSettings
+from detection_assets.settings.datasets import DEMO, LabelSettings, ReadingSettings
+from detection_assets.store.buckets import Url
 from detection_assets.store.memos import in_threads
 from detection_assets.store.tables import read_table
 
@@ -36,9 +38,9 @@ class DatasetFiles:
     unread: dict[str, str]  # as `unread_media` gives them
 
 
-def find_files(path: Path, settings: ListingSettings, skip: Iterable[Path | None] = ()) -> DatasetFiles:
-    listing = list_dataset(path, settings.images, skip)
-    labels = recognise(path, listing, None if settings.format == DEMO else settings.format)
+def find_files(path: Path, images: Path | None, label_format: str | None, skip: Iterable[Path | None]) -> DatasetFiles:
+    listing = list_dataset(path, images, skip)
+    labels = recognise(path, listing, None if label_format == DEMO else label_format)
     unread = unread_media(listing.image_files)
     return DatasetFiles(labels.format, listing.root, listing.image_root, labels.files, listing.photos, unread)
 
@@ -57,10 +59,12 @@ def read_labels(
 
 @contextmanager
 def unpacked(settings: ReadingSettings) -> Iterator[ReadingSettings]:
-    """The settings with each archive's place taken by a folder, which lasts as long as the block."""
+    """The settings with a local folder in place of each archive and URL. It lasts as long as the block."""
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {}
-        for name, place in (("path", settings.path), ("images", settings.images)):
+        mirror = Mirror(Path(scratch, "buckets").resolve())
+        places = dict(zip(("path", "images"), mirror.dataset(settings.path, settings.images), strict=True))
+        folders = places | {"unlabelled": settings.unlabelled and mirror.local(settings.unlabelled)}
+        for name, place in places.items():
             if place and archives.is_archive(place):
                 folder = Path(scratch, name).resolve()
                 archives.unpack(place, folder)
@@ -73,10 +77,12 @@ def load_dataset(
 ) -> tuple[Dataset, pd.DataFrame]:
     """The dataset at `settings.path`, with the splits that it gives, and its problems. It needs no store.
 
-    `for_scoring` leaves the labels as written, and needs photos only where the labels give no sizes.
+    The settings must be `unpacked`. `for_scoring` leaves the labels as written, and needs photos only where
+    the labels give no sizes.
     """
-    assert settings.path
-    files = find_files(settings.path, settings, skip=[settings.unlabelled])
+    path, images, unlabelled = settings.path, settings.images, settings.unlabelled
+    assert isinstance(path, Path) and not isinstance(images, Url) and not isinstance(unlabelled, Url)
+    files = find_files(path, images, settings.format, skip=[unlabelled])
     if for_scoring and files.format == "yolo" and not settings.missing_labels:  # as YOLO's own tools score
         settings = settings.model_copy(update={"missing_labels": "background"})
     with tempfile.TemporaryDirectory() as scratch:
@@ -86,7 +92,7 @@ def load_dataset(
         photos = sorted(set(files.photos).intersection(read_table(written / "images.parquet", ["path"]).path))
         headers = dict(zip(photos, in_threads(partial(inspect_image, whole=not for_scoring), photos), strict=True))
         facts = decode_labels(written, annotations, headers, settings, decoded, as_written=for_scoring)
-        check_plausible(facts.doubts, settings.path)
+        check_plausible(facts.doubts, path)
         check_kept(settings.classes or (), facts.written_classes)
         dataset = with_competition(read_decoded(decoded, facts), settings.competition)
         return dataset, read_table(decoded / "problems.parquet")

@@ -12,6 +12,7 @@ from functools import cache
 
 import torch
 
+from detection_assets.cores import usable_cores
 from detection_assets.errors import TransientError
 from detection_assets.inference.machine_locks import first_free
 
@@ -59,6 +60,8 @@ def keep_freed_memory() -> None:
 
 
 def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
+    if torch.get_num_threads() > usable_cores():  # PyTorch knows nothing of quotas
+        torch.set_num_threads(usable_cores())
     if device in ("auto", "cuda") and (obstacle := _cuda_obstacle()):
         if device == "cuda":
             raise TransientError(obstacle)
@@ -99,7 +102,8 @@ def _warn_once(message: str) -> None:
 
 def cpu_power() -> int:
     """The cores that PyTorch uses. One with bfloat16 counts twice."""
-    return torch.get_num_threads() * (1 if choose_hardware("cpu").dtype == torch.float32 else 2)
+    gain = 1 if choose_hardware("cpu").dtype == torch.float32 else 2
+    return gain * torch.get_num_threads()
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from detection_assets.cores import usable_cores
 from detection_assets.errors import DamagedError
 from detection_assets.inference.detections import Engine
 from detection_assets.models.detections import Detections
-from detection_assets.store.memos import usable_cores
 
 MIN_SCORES_INPUT = "min_scores"  # it has a default, and the files of 0.1.0 lack it
 

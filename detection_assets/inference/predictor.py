@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.bars import bar
+from detection_assets.cores import usable_cores
 from detection_assets.datasets.images import image_files, views_of
 from detection_assets.errors import UserError
 from detection_assets.evaluation.thresholds import above
@@ -43,7 +44,7 @@ from detection_assets.settings.card import (
     read_card,
     read_network_card,
 )
-from detection_assets.store.memos import in_threads, usable_cores
+from detection_assets.store.memos import in_threads
 from detection_assets.store.seals import verify_present
 
 logger = logging.getLogger(__name__)

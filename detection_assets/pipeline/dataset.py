@@ -18,7 +18,7 @@ from detection_assets.datasets.splits import Assignment
 from detection_assets.errors import DamagedError, UserError
 from detection_assets.formats.submission import with_competition
 from detection_assets.pipeline.publishing import Reports
-from detection_assets.pipeline.sources import SOURCE_PREFIX, SourcePipeline
+from detection_assets.pipeline.sources import SOURCE_PREFIX, SourcePipeline, mirror_of
 from detection_assets.project import DatasetSettings, Project, load_project
 from detection_assets.reports.profile_report import Origin
 from detection_assets.settings.datasets import SplitSettings
@@ -49,6 +49,7 @@ from detection_assets.state.folder import ACCEPTED_FILE, State
 from detection_assets.state.pictures import Pictures
 from detection_assets.state.split_memory import SplitMemory, has_memory
 from detection_assets.state.upgrade import upgrade
+from detection_assets.store.buckets import Url
 from detection_assets.store.cache import Cache
 from detection_assets.store.files import HashedFile, content_hashes
 from detection_assets.store.root import Store
@@ -90,20 +91,22 @@ class DatasetPipeline:
     @cached_property
     def sources(self) -> list[SourcePipeline]:
         named = self.settings.named_sources
-        places = [source.path for source in named.values() if source.path and source.path.is_dir()]
+        local = mirror_of(self.cache).local
+        places = [local(source.path) for source in named.values() if source.path]
+        unlabelled = [local(self.settings.unlabelled)] if self.settings.unlabelled else []
         sources = []
         for name, settings in named.items():
-            own = [place for place in (settings.path, settings.images) if place]
+            own = [local(place) for place in (settings.path, settings.images) if place]
             others = [place for place in places if not any(each.is_relative_to(place) for each in own)]
             cache = Cache(self.store, self.name, part=f"{SOURCE_PREFIX}{name}" if self.settings.sources else "")
-            sources.append(SourcePipeline(name, settings, cache, [*others, *filter(None, [self.settings.unlabelled])]))
+            sources.append(SourcePipeline(name, settings, cache, others + unlabelled))
         return sources
 
-    def scan_unlabelled(self, folder: Path | None = None) -> pd.DataFrame:
+    def scan_unlabelled(self, folder: Path | Url | None = None) -> pd.DataFrame:
         """The images of a folder, by default `unlabelled`, with `image_id`, `path` and `content_hash`."""
         folder = folder or self.settings.unlabelled
         assert folder
-        images = list_images(folder)
+        images = list_images(mirror_of(self.cache).photos(folder))
         return images.assign(content_hash=content_hashes(self.cache.memos / "unlabelled_hashes", images.path))
 
     def files(self) -> Artifact[FileCounts]:

@@ -22,6 +22,7 @@ from detection_assets.stages.unlabelled import Suggest, SuggestionFacts
 from detection_assets.state.dismissals import Dismissals
 from detection_assets.state.registry import Registry
 from detection_assets.store import tables
+from detection_assets.store.buckets import Url
 from detection_assets.store.stage import Artifact, Facts, Placement
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Prelabelled(NamedTuple):
     facts: SuggestionFacts
 
 
-def prelabelled(dataset: DatasetPipeline, folder: Path, top: int | None, model: str | None = None) -> Prelabelled:
+def prelabelled(dataset: DatasetPipeline, folder: Path | Url, top: int | None, model: str | None = None) -> Prelabelled:
     """The photos of a folder that are most worth labelling, with a model's detections as their labels."""
     chosen = served(dataset, model)
     dataset.files()

@@ -9,6 +9,7 @@ from detection_assets.errors import UserError
 from detection_assets.formats import rle_csv
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.model import ModelPipeline
+from detection_assets.pipeline.sources import mirror_of
 from detection_assets.reports.leaderboard import Ranking
 from detection_assets.stages.evaluation import Evaluation
 from detection_assets.stages.reports import PAGE_FILE, WriteLeaderboard
@@ -69,8 +70,8 @@ def submission(model: ModelPipeline) -> tuple[Artifact[SubmissionFacts], Path]:
 
 def _sample_submission(dataset: DatasetPipeline, images: pd.DataFrame) -> HashedFile | None:
     """The one for these images, in their folder or beside it or the labels. Each stage of a competition has its own."""
-    unlabelled = dataset.settings.unlabelled
-    assert unlabelled
+    assert dataset.settings.unlabelled
+    unlabelled = mirror_of(dataset.cache).local(dataset.settings.unlabelled)
     folders = [unlabelled, unlabelled.parent, Path(dataset.sources[0].listed_files().facts.root)]
     stems = set(map(photo_key, images.path))
     for path in (path for folder in folders for path in sorted(folder.glob("*sample_submission*.csv"))):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from detection_assets.errors import DamagedError
 from detection_assets.pipeline.dataset import DatasetPipeline
-from detection_assets.pipeline.sources import SOURCE_PREFIX
+from detection_assets.pipeline.sources import SOURCE_PREFIX, mirror_of
 from detection_assets.stages.training import TargetFacts
 from detection_assets.store.atomic import DRAFT_PREFIX, discard, withdraw
 from detection_assets.training.image_cache import SHARDS, prune_shards
@@ -26,6 +26,7 @@ def prune(dataset: DatasetPipeline) -> int:
     for folder in [*cache.home().glob(f"{SOURCE_PREFIX}*"), *cache.memos.glob(f"{SOURCE_PREFIX}*")]:
         if folder.name not in parts:
             withdraw(folder)
+    mirror_of(cache).keep_only(dataset.settings.places)
     live_hashes = set(data.splits.table("images", ["content_hash"]).content_hash.tolist())
     removed = cache.prune() + prune_shards(cache.memos / SHARDS, framings, live_hashes)
     for folder in cache.memos.glob("shards*"):

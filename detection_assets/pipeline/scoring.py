@@ -17,6 +17,7 @@ from detection_assets.formats.results import read_predictions
 from detection_assets.formats.yolo_layout import read_names
 from detection_assets.geometry.boxes import COCO_IOUS
 from detection_assets.settings.datasets import ReadingSettings
+from detection_assets.store.buckets import Url
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Reading:
     skip_unknown: bool
     split: str | None
 
-    def labels(self, path: Path, settings: ReadingSettings, *, masks: bool) -> Dataset:
+    def labels(self, path: Path | Url, settings: ReadingSettings, *, masks: bool) -> Dataset:
         dataset, problems = load_dataset(settings, for_scoring=True, masks=masks)
         dropped = problems[(problems.action == "dropped") & ~problems.kind.isin(NEVER_LABELLED)]
         example = f" {dropped.file.iloc[0]}: {dropped.message.iloc[0]}." if len(dropped) else ""

@@ -8,6 +8,7 @@ import pandas as pd
 
 from detection_assets.datasets import archives
 from detection_assets.datasets.annotations import AnnotationFacts
+from detection_assets.datasets.mirror import Mirror
 from detection_assets.errors import DamagedError, UserError
 from detection_assets.formats.loading import find_files
 from detection_assets.settings.datasets import DEMO, DecodingSettings, LabelSettings, SourceSettings
@@ -28,6 +29,14 @@ from detection_assets.store.stage import Artifact
 SOURCE_PREFIX = "_source_"  # of its folders in the cache, where a dataset lists its sources
 
 
+def mirror_of(cache: Cache) -> Mirror:
+    def before_changing() -> None:
+        cache.store.require_writable()
+        cache.store.claim()
+
+    return Mirror(cache.mirror, before_changing)
+
+
 @dataclass(frozen=True)
 class SourcePipeline:
     name: str
@@ -37,9 +46,9 @@ class SourcePipeline:
 
     def scan(self) -> Scan:
         """Its files as they are now, with their content hashes."""
-        path = self._unpacked("_archive", self.settings.path) or self._fetched()
-        images = self._unpacked("_image_archive", self.settings.images)
-        found = find_files(path, self.settings.model_copy(update={"images": images}), skip=self.others)
+        path, images = mirror_of(self.cache).dataset(self.settings.path, self.settings.images)
+        path = self._unpacked("_archive", path) or self._fetched()
+        found = find_files(path, self._unpacked("_image_archive", images), self.settings.format, skip=self.others)
         if not found.photos:
             hint = "; ".join(found.unread.values()) or "If they lie elsewhere, set `images`"
             raise UserError(f"No images were found in {found.image_root}. {hint}.")

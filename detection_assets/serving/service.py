@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from detection_assets.cores import usable_cores
 from detection_assets.datasets.images import Upload
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.sources import Source
 from detection_assets.settings.card import read_version
-from detection_assets.store.memos import usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -1,12 +1,14 @@
 """A dataset's settings, grouped by the stage that reads them."""
 
 import re
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
 
-from detection_assets.settings.base import Location, Name, Settings
+from detection_assets.settings.base import Name, Settings
+from detection_assets.store.buckets import Url, as_place
 
 DEMO = "demo"  # no format of its own: it asks for the synthetic dataset
 
@@ -24,11 +26,14 @@ def dataset_place(path: Path) -> Path:
     return path.parent.resolve() / path.name if target.is_file() and target.name != path.name else target
 
 
-def _anchor(path: Path, info: ValidationInfo) -> Path:
-    return dataset_place(Path(info.context or ".") / path.expanduser())
+def _anchor(given: object, info: ValidationInfo) -> Path | Url:
+    if not isinstance(given, str | PathLike | Url):
+        raise ValueError("it must be a path or a URL")
+    place = as_place(given)
+    return place if isinstance(place, Url) else dataset_place(Path(info.context or ".") / place)
 
 
-_Place = Annotated[Path, AfterValidator(_anchor)]
+_Place = Annotated[Path | Url, PlainValidator(_anchor), PlainSerializer(str, when_used="json")]
 
 
 def _listed(value: object) -> object:
@@ -72,7 +77,7 @@ class DecodingSettings(Settings):
 class ReadingSettings(DecodingSettings, LabelSettings, ListingSettings):
     """All that it takes to read a dataset."""
 
-    unlabelled: Location | None = None
+    unlabelled: _Place | None = None
     competition: Competition | None = None
 
 

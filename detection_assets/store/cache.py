@@ -42,6 +42,11 @@ class Cache:
     def memos(self) -> Path:
         return self.store.root / "cache" / self.dataset / self.part
 
+    @property
+    def mirror(self) -> Path:
+        """For the copies of objects in buckets, which a dataset's sources share."""
+        return self.store.root / "cache" / self.dataset / "buckets"
+
     def home(self, name: str = "") -> Path:
         return self.store.root / "artifacts" / self.dataset / name
 

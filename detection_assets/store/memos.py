@@ -1,7 +1,6 @@
 """Work on single files, remembered so that a growing dataset pays only for what is new."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +12,13 @@ from typing import Generic, TypeVar
 import msgspec
 
 from detection_assets.bars import bar
+from detection_assets.cores import usable_cores
 from detection_assets.store.atomic import read_checked, write_checked
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _QUICK_SECONDS = 0.0003
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

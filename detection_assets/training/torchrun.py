@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from detection_assets.cores import usable_cores
 from detection_assets.errors import UserError
 from detection_assets.exiting import exit_quickly
 from detection_assets.logs import console_logger, forwarding
@@ -40,7 +41,7 @@ def fit_on_ranks(
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
-            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+            "OMP_NUM_THREADS": str(max(1, min(torch.get_num_threads(), usable_cores()) // count)),
         }
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *meeting]
         command = [*torchrun, "--local-addr=127.0.0.1", f"--log-dir={private}/logs", "-m", module, private]
