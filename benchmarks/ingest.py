@@ -3,8 +3,10 @@
 import argparse
 import io
 import json
+import re
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -38,10 +40,26 @@ print(time.perf_counter() - started, sum(map(len, dataset.annotations.values()))
 """
 
 
-def jpeg(random, size):
+def jpeg(random, size, **options):
     buffer = io.BytesIO()
-    Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8)).resize(size, Image.BILINEAR).save(buffer, "JPEG")
+    photo = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8)).resize(size, Image.BILINEAR)
+    photo.save(buffer, "JPEG", **options)
     return buffer.getvalue()
+
+
+@cache
+def bands():
+    """A JPEG's header, and for each fifth of a 320×240 photo many that can stand there. Restart markers part them."""
+    random = np.random.default_rng(0)
+    photos = [jpeg(random, (320, 240), quality=40, restart_marker_rows=3) for _ in range(2000)]
+    start = photos[0].index(b"\xff\xda") + 14  # of the pixels
+    return photos[0][:start], [re.findall(rb".*?\xff[\xd0-\xd9]", photo[start:], re.DOTALL) for photo in photos]
+
+
+def quick_jpeg(random):
+    """Put together without an encoder, which would take half an hour for a million."""
+    header, photos = bands()
+    return header + b"".join(photos[photo][band] for band, photo in enumerate(random.integers(len(photos), size=5)))
 
 
 def write_boxes(root, numbers, formats):
@@ -51,7 +69,7 @@ def write_boxes(root, numbers, formats):
     coco = {"images": [], "annotations": [], "categories": [{"id": key, "name": f"class{key}"} for key in range(20)]}
     for number in numbers:
         random = np.random.default_rng(number)
-        (root / f"images/{number}.jpg").write_bytes(jpeg(random, (320, 240)))
+        (root / f"images/{number}.jpg").write_bytes(quick_jpeg(random))
         rows = random.integers([0, 1, 1, 10, 10], [20, 200, 120, 100, 100], (7, 5)).tolist()
         if "yolo" in formats:
             lines = [

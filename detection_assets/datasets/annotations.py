@@ -8,12 +8,14 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from detection_assets.datasets.dataset import Dialect, LabelIds
 from detection_assets.datasets.listing import Listing
 from detection_assets.datasets.paths import stem
 from detection_assets.datasets.photos import PhotoIndex, distinct_ids
+from detection_assets.geometry.boxes import XYXY
 from detection_assets.geometry.rings import rotated_envelope
 from detection_assets.settings.datasets import BoxFormat, LabelSettings
 from detection_assets.store import tables
@@ -24,6 +26,7 @@ from detection_assets.store.tables import Action, Problem
 MaskKind = Literal["runs", "counts", "count_list", "polygons"]
 
 _NO_BOX = (None, None, None, None)
+_UNSET = {pa.bool_(): False}
 _FLUSH_ROWS = 50_000
 _FLUSH_BYTES = 32 << 20
 
@@ -93,6 +96,7 @@ class Annotations:
         self._problems: list[Problem] = []
         self._object_count = 0
         self._pending_rows: list[tuple[Any, ...]] = []  # plain tuples, since there can be millions
+        self._pending_tables: list[pa.Table] = []
         self._pending_bytes = 0
         # Not compressed: run-length text barely shrinks, and that would take a tenth of the time.
         self._writer = pq.ParquetWriter(
@@ -182,6 +186,34 @@ class Annotations:
         if len(self._pending_rows) >= _FLUSH_ROWS or self._pending_bytes >= _FLUSH_BYTES:
             self._flush()
 
+    def add_boxes(
+        self,
+        *,
+        images: Any,
+        class_names: Any,
+        files: Any,
+        lines: Any,
+        boxes: Sequence[Any],
+        relative: bool = False,
+        **traits: Any,
+    ) -> None:
+        """`add` for many objects at once, which have no masks. It takes columns, and `boxes` is four of them."""
+        if not len(images):
+            return
+        given = {"image": images, "class_name": class_names, "file": files, "line": lines}
+        given |= dict(zip(XYXY, boxes, strict=True)) | traits
+        constants = {"relative": relative, "mask_height": 0, "attributes": []}
+        columns = [
+            given[field.name]
+            if field.name in given
+            else pa.repeat(pa.scalar(constants.get(field.name, _UNSET.get(field.type)), field.type), len(images))
+            for field in tables.LABELS
+        ]
+        self._gather_rows()
+        self._pending_tables.append(pa.table(columns, schema=tables.LABELS))
+        if sum(map(len, self._pending_tables)) >= _FLUSH_ROWS:
+            self._flush()
+
     def unrotated(self, box: Sequence[float], degrees: float, file: str, line: int | None) -> Sequence[float]:
         """The envelope of an xyxy box in pixels that is turned about its centre."""
         if not degrees % 180:
@@ -234,8 +266,9 @@ class Annotations:
         unlabelled = self._account_for_other_photos(as_background)
         self._settle_splits()
         self._settle_ids()
-        rows = map(attrgetter(*tables.LABELLED_IMAGES.names), self._images)
-        tables.write_table(self._folder / "images.parquet", tables.from_rows(rows, tables.LABELLED_IMAGES))
+        schema = tables.LABELLED_IMAGES
+        columns = [pa.array(list(map(attrgetter(field.name), self._images)), field.type) for field in schema]
+        tables.write_table(self._folder / "images.parquet", pa.table(columns, schema=schema))
         tables.write_table(self._folder / "problems.parquet", tables.from_rows(self._problems, tables.PROBLEMS))
         return AnnotationFacts(
             root=self.listing.root,
@@ -310,12 +343,20 @@ class Annotations:
             self._images[handle].image_id = None
         usable = [image for image in self._images if image.image_id is not None]
         written_ids = [str(image.image_id) for image in usable]
+        if len(set(written_ids)) == len(usable):
+            return
         paths = [self.listing.relative(image.path or image.file) for image in usable]
         for image, image_id in zip(usable, distinct_ids(written_ids, paths), strict=True):
             image.image_id = image_id
 
     def _flush(self) -> None:
-        self._writer.write_table(tables.from_rows(self._pending_rows, tables.LABELS))
-        self._object_count += len(self._pending_rows)
-        self._pending_rows = []
+        self._gather_rows()
+        table = pa.concat_tables(self._pending_tables)
+        self._writer.write_table(table, 2 * _FLUSH_ROWS)
+        self._object_count += len(table)
+        self._pending_tables = []
         self._pending_bytes = 0
+
+    def _gather_rows(self) -> None:
+        self._pending_tables.append(tables.from_rows(self._pending_rows, tables.LABELS))
+        self._pending_rows = []

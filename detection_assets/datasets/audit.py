@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.masks import DecodedFacts, Losses
-from detection_assets.datasets.profile import SMALLEST_SIDE, object_sides
+from detection_assets.datasets.profile import SMALLEST_SIDE, image_size_by
 from detection_assets.geometry.framing import Framing
 from detection_assets.wording import counted, listed
 
@@ -102,22 +102,36 @@ class Census(BaseModel):
     classes: dict[str, int]
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
-        classes = dataset.instances.class_name.value_counts().sort_index().to_dict()
-        return cls(images=len(dataset.images), objects=len(dataset.instances), classes=classes)
+    def of(cls, images: pd.DataFrame, objects: pd.DataFrame) -> Self:
+        """Of the images that have a split. `objects` are from `read_objects`."""
+        counts = objects.class_name[images.split.notna().to_numpy()[objects.image]].value_counts(sort=False)
+        return cls(images=images.split.count(), objects=counts.sum(), classes=counts[counts > 0].to_dict())
+
+
+class InputSize(NamedTuple):
+    image_size: int | None  # None: the suggested one
+    tile: int | None
 
 
 def audit(
-    dataset: Dataset,
+    images: pd.DataFrame,
+    objects: pd.DataFrame,
     problems: pd.DataFrame,
     decoded: DecodedFacts,
     max_dropped: float,
     shrinkage: Finding,
-    framings: Mapping[str, Framing],
+    input_sizes: Mapping[str, InputSize],
 ) -> list[Finding]:
-    """Run every check. `shrinkage` is from `not_shrunk`, and `framings` are by model."""
-    objects = dataset.objects_with_images().dropna(subset="split")
-    by_split = pd.crosstab(objects.class_name, objects.split)
+    """Run every check. `objects` are from `read_objects`, `shrinkage` is from `not_shrunk`, and sizes are by model."""
+    photo_sizes = images[["width", "height"]].max(axis=1)
+    objects = objects.assign(
+        split=pd.Categorical(images.split).take(objects.image), photo_size=photo_sizes.to_numpy(np.int32)[objects.image]
+    )
+    objects = objects[objects.split.notna()]
+    by_split = objects.groupby(["class_name", "split"]).size().unstack(fill_value=0).rename(index=str, columns=str)
+    train = objects[objects.split == "train"]
+    suggested = image_size_by(train.side / train.photo_size, train.class_name, photo_sizes[images.split == "train"])
+    framings = {name: Framing(size.image_size or suggested, size.tile) for name, size in input_sizes.items()}
     leaks = problems[problems.kind == "split_leak"]
     unlabelled = problems[problems.kind.isin(NEVER_LABELLED)]
     twins = problems[problems.kind.isin(["duplicate", "near_duplicate"])]
@@ -189,7 +203,7 @@ def _labels_dropped(problems: pd.DataFrame, decoded: DecodedFacts, max_dropped: 
 
 
 def _splits_filled(objects: pd.DataFrame, leaks: int) -> Finding:
-    filled = set(objects.split[~(objects.is_crowd | objects.is_difficult)])
+    filled = set(objects.split[objects.is_scored].unique())
     if empty := [split for split in ("train", "val") if split not in filled]:
         cause = f", with {counted(leaks, 'photo')} in two splits; `resplit: true` deals them afresh" if leaks else ""
         return Finding("splits_filled", False, f"{' and '.join(empty)} would hold no objects{cause}")
@@ -215,10 +229,10 @@ def _class_names(counts: pd.Series, problems: pd.DataFrame) -> Finding:
 def _object_sizes(objects: pd.DataFrame, framings: Mapping[str, Framing]) -> Finding:
     offenders: list[dict[str, Any]] = []
     for model, (size, tile, *_) in framings.items():
-        share = (object_sides(objects, tile) * size < SMALLEST_SIDE).sum() / max(1, len(objects))
+        share = (objects.side / (tile or objects.photo_size) * size < SMALLEST_SIDE).sum() / max(1, len(objects))
         if share > 0.1:
             # Tiles help where the photos have much more detail than the input keeps.
-            shrunk = not tile and objects[["width", "height"]].max(axis=1).median() >= 2 * size
+            shrunk = not tile and objects.photo_size.median() >= 2 * size
             advice = f"set `tile: {size}`" if shrunk else "raise `image_size`"
             offenders.append({"model": model, "image_size": size, "too_small": f"{share:.0%}", "advice": advice})
     advice = ", or ".join(dict.fromkeys(row["advice"] for row in offenders))

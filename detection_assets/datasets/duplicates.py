@@ -1,21 +1,26 @@
 """Knowing a picture again after it is re-encoded, resized, flipped or turned, in time that grows with their number."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from PIL import Image, ImageChops
 
+from detection_assets.cores import usable_cores
 from detection_assets.datasets.images import ImageFile, UnreadableImage, inspect_image, load_image
+from detection_assets.store.memos import in_threads
+from detection_assets.store.spilling import Records
 
 _SIDE = 32  # of a signature's grey levels
 _COLOUR_SIDE = 4  # JPEG keeps brightness far better than colour, so colour is compared on a coarser grid
 _ORIENTATIONS = 8  # four turns, each also mirrored; 0 is as it stands
-_BATCH = 2048
+_BATCH = 256  # of signatures, whose arrays then stay in the processor's cache
 
 # The hash by which near-duplicates are found
+_FREQUENCIES = 14  # across and down
 _BANDS = 12
 _BAND_BITS = 16
 _NEIGHBOURS = 6
@@ -36,11 +41,25 @@ class Match(NamedTuple):
         return (1, 8, 3, 6, 2, 5, 4, 7)[self.orientation]
 
 
+class Signatures(NamedTuple):
+    """Of the photos that can be decoded."""
+
+    hashes: pd.Series  # of their files' contents
+    values: Records
+
+
 class _Candidate(NamedTuple):
     squared_error: float
     difference: float
     match: Match
     alike: bool
+
+
+class _Sketches(NamedTuple):
+    """What candidates are found by, with a row for each picture."""
+
+    hashes: np.ndarray  # the signs of its low frequencies, in bands
+    outlines: np.ndarray
 
 
 class _Likeness(NamedTuple):
@@ -71,7 +90,8 @@ def signature_of(picture: Image.Image) -> bytes:
 
 def similar_pairs(signatures: Sequence[bytes]) -> tuple[list[Match], list[Match]]:
     """The pairs whose signatures match, and those that are nearly the same."""
-    candidates = np.concatenate([_hash_neighbours(signatures), _outline_neighbours(signatures, signatures, count=4)])
+    hashes, outlines = _sketches(signatures)
+    candidates = np.concatenate([_hash_neighbours(hashes), _outline_neighbours(outlines, outlines, count=4)])
     candidates = np.unique(np.sort(candidates[candidates[:, 0] != candidates[:, 1]], axis=1), axis=0)
     same: list[Match] = []
     near: list[Match] = []
@@ -82,7 +102,7 @@ def similar_pairs(signatures: Sequence[bytes]) -> tuple[list[Match], list[Match]
     return same, near
 
 
-def same_in_detail(files: Sequence[ImageFile], matches: Sequence[Match]) -> list[bool]:
+def same_in_detail(files: Sequence[ImageFile] | Mapping[int, ImageFile], matches: Sequence[Match]) -> list[bool]:
     """A closer look at pairs whose signatures match: a fixed camera's frames differ only in a small object."""
 
     @lru_cache(maxsize=1024)
@@ -106,7 +126,7 @@ def same_in_detail(files: Sequence[ImageFile], matches: Sequence[Match]) -> list
             and _worst_difference(first.reduce(2), second.reduce(2)) <= 40
         )
 
-    return list(map(agree, matches))
+    return in_threads(agree, matches)
 
 
 def closest_matches(new: Sequence[bytes], old: Sequence[bytes], pictures: Sequence[Hashable] = ()) -> list[Match]:
@@ -117,7 +137,9 @@ def closest_matches(new: Sequence[bytes], old: Sequence[bytes], pictures: Sequen
     """
     pictures = pictures or range(len(old))
     candidates = defaultdict(list)
-    for pairs, likeness in _compared(new, old, _outline_neighbours(new, old, count=32)):
+    for pairs, likeness in _compared(
+        new, old, _outline_neighbours(_sketches(new).outlines, _sketches(old).outlines, count=32)
+    ):
         # In a nearly blank picture, such as a calm sea, rounding alone spoils the correlation.
         faintly_alike = likeness.same_colours & (likeness.worst_difference <= _ENCODING_NOISE)
         alike = likeness.same | faintly_alike | (likeness.correlation > 0.98)
@@ -168,57 +190,59 @@ def _compared(
         yield batch, _Likeness(orientation, worst, squared_error, correlation, same_colours, same)
 
 
-def _hash_neighbours(signatures: Sequence[bytes]) -> np.ndarray:
-    """Pairs that share a band of their hashes and most other bits. A hash is the signs of low frequencies."""
-    chosen = np.random.default_rng(0).permutation(np.arange(1, 14 * 14))[: _BANDS * _BAND_BITS]
-    signs = _low_frequencies(signatures, 14).reshape(-1, 14 * 14)[:, chosen] > 0
-    hashes = np.packbits(np.ascontiguousarray(signs), axis=1).view(np.uint16)
-    pairs = [np.zeros((0, 2), np.int64)]
-    for band in range(_BANDS):
-        order = np.lexsort((hashes[:, band - 1], hashes[:, band]))
-        for gap in range(1, _NEIGHBOURS + 1):
-            neighbours = np.stack([order[:-gap], order[gap:]], axis=1)
-            neighbours = neighbours[hashes[neighbours[:, 0], band] == hashes[neighbours[:, 1], band]]
-            differing_bits = np.bitwise_count(hashes[neighbours[:, 0]] ^ hashes[neighbours[:, 1]]).sum(axis=1)
-            pairs.append(neighbours[differing_bits <= _BANDS * _BAND_BITS // 4])
-    return np.concatenate(pairs)
+def _sketches(signatures: Sequence[bytes]) -> _Sketches:
+    cosines = np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
+    cosines /= np.linalg.norm(cosines, axis=1, keepdims=True)
+    chosen = np.random.default_rng(0).permutation(np.arange(1, _FREQUENCIES**2))[: _BANDS * _BAND_BITS]
+    sketches = _Sketches(np.empty((len(signatures), _BANDS), np.uint16), np.empty((len(signatures), 6 * 6 + 3)))
+    for start in range(0, len(signatures), _BATCH):
+        rows = slice(start, start + _BATCH)
+        grey, colour = _unpacked(signatures[rows])
+        # The start of each standardised picture's cosine transform, of length 1 at most
+        frequencies = cosines @ _standardised(grey, _ENCODING_NOISE) @ cosines.T / _SIDE
+        signs = frequencies.reshape(len(grey), -1).take(chosen, axis=1) > 0
+        sketches.hashes[rows] = np.packbits(signs, axis=1).view(np.uint16)
+        sketches.outlines[rows] = _outlines(frequencies[:, :6, :6], colour)
+    return sketches
 
 
-def _outline_neighbours(queries: Sequence[bytes], among: Sequence[bytes], count: int) -> np.ndarray:
-    """Pairs of each query and up to `count` signatures with nearly its outline."""
-    from scipy.spatial import KDTree
-
-    outlines = _outlines(among)
-    query_outlines = outlines if queries is among else _outlines(queries)
-    # The search is approximate. It is sure to find what lies within a third of the radius, as copies do.
-    distances, nearest = KDTree(outlines).query(query_outlines, count, eps=2, distance_upper_bound=_OUTLINE_RADIUS)
-    rows, ranks = np.nonzero(np.isfinite(distances))
-    return np.stack([rows, nearest[rows, ranks]], axis=1)
-
-
-def _outlines(signatures: Sequence[bytes]) -> np.ndarray:
+def _outlines(frequencies: np.ndarray, colour: np.ndarray) -> np.ndarray:
     """A short vector for each picture that no flip or turn changes: its coarsest shapes, and its mean colour.
 
     A flip changes only the signs of frequencies, and a turn swaps those across with those down.
     """
-    strengths = np.abs(_low_frequencies(signatures, 6))
+    strengths = np.abs(frequencies)
     swapped = strengths.transpose(0, 2, 1)
     outlines = np.where(np.tri(6, dtype=bool), np.maximum(strengths, swapped), np.minimum(strengths, swapped))
     # Nearly blank pictures have little else to tell them apart.
-    colours = np.frombuffer(b"".join(signature[_SIDE**2 :] for signature in signatures), np.uint8)
-    mean_colours = colours.reshape(-1, _COLOUR_SIDE**2, 3).mean(axis=1) / 128
-    return np.hstack([outlines.reshape(-1, 6 * 6), mean_colours])
+    return np.hstack([outlines.reshape(len(colour), -1), colour.mean(axis=(1, 2)) / 128])
 
 
-def _low_frequencies(signatures: Sequence[bytes], count: int) -> np.ndarray:
-    """(signatures, count, count): the start of each standardised picture's cosine transform, of length 1 at most."""
-    cosines = np.cos(np.pi * np.outer(np.arange(count), np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
-    cosines /= np.linalg.norm(cosines, axis=1, keepdims=True)
-    frequencies = np.zeros((len(signatures), count, count), np.float32)
-    for start in range(0, len(signatures), _BATCH):
-        grey, _ = _unpacked(signatures[start : start + _BATCH])
-        frequencies[start : start + _BATCH] = cosines @ _standardised(grey, _ENCODING_NOISE) @ cosines.T / _SIDE
-    return frequencies
+def _hash_neighbours(hashes: np.ndarray) -> np.ndarray:
+    """Pairs that share a band of their hashes and most other bits."""
+    pairs = [np.zeros((0, 2), np.int64)]
+    for band in range(_BANDS):
+        order = np.lexsort((hashes[:, band - 1], hashes[:, band]))
+        ordered = hashes[order]
+        words = np.ascontiguousarray(ordered.view(np.uint64).T)
+        for gap in range(1, _NEIGHBOURS + 1):
+            differing_bits = np.bitwise_count(words[:, :-gap] ^ words[:, gap:]).sum(axis=0, dtype=np.uint8)
+            close = np.flatnonzero(differing_bits <= _BANDS * _BAND_BITS // 4)
+            close = close[ordered[close, band] == ordered[close + gap, band]]
+            pairs.append(np.stack([order[close], order[close + gap]], axis=1))
+    return np.concatenate(pairs)
+
+
+def _outline_neighbours(queries: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
+    """Pairs of each query and up to `count` outlines that are nearly its own."""
+    from scipy.spatial import KDTree
+
+    # The search is approximate. It is sure to find what lies within a third of the radius, as copies do.
+    distances, nearest = KDTree(among).query(
+        queries, count, eps=2, distance_upper_bound=_OUTLINE_RADIUS, workers=usable_cores()
+    )
+    rows, ranks = np.nonzero(np.isfinite(distances))
+    return np.stack([rows, nearest[rows, ranks]], axis=1)
 
 
 def _unpacked(signatures: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,5 @@
 """Checking the sizes that labels declare against their photos."""
 
-from collections.abc import Mapping
-
 import pandas as pd
 
 from detection_assets.datasets.images import ImageHeader
@@ -10,25 +8,28 @@ from detection_assets.datasets.problems import Problems, report
 from detection_assets.geometry.boxes import XYXY
 from detection_assets.geometry.turning import FIRST_TRANSPOSING, turn_box, turn_mask
 from detection_assets.settings.datasets import DecodingSettings
+from detection_assets.store.tables import positions
 
 
 def check_images(
     images: pd.DataFrame,
-    headers: Mapping[str, ImageHeader],
+    photos: pd.DataFrame,
     settings: DecodingSettings,
     problems: Problems,
     *,
     as_written: bool,
 ) -> pd.DataFrame:
-    """Add each image's upright size, the size that its labels are measured in, and whether it is `usable`.
+    """Add each image's upright size and hash, the size that its labels are measured in, and whether it is `usable`.
 
     `turn` is the EXIF orientation that its labels have yet to follow, or 1.
     With `as_written`, a photo may be missing, and a declared size stands unless the photo is merely turned.
     """
     images = images.rename(columns={"width": "label_width", "height": "label_height"})
     usable = images.image_id.notna() & (images.path.notna() | as_written)
-    rows = [headers.get(path) or ImageHeader() for path in images.path.tolist()]
-    images = images.join(pd.DataFrame(rows, columns=ImageHeader._fields))
+    rows = positions(images.path, photos.path)
+    for name, default in ImageHeader()._asdict().items():
+        images[name] = photos[name].astype(type(default)).array.take(rows, allow_fill=True, fill_value=default)
+    images["content_hash"] = photos.content_hash.astype(str).array.take(rows, allow_fill=True)
     declared = (images.label_width > 0) & (images.label_height > 0)
     if as_written:
         trusted = declared & ~_declared_as_stored(images)

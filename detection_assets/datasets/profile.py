@@ -45,16 +45,26 @@ def framing_for(settings: ModelSettings, train: Dataset) -> Framing:
 
 def small_object_side(dataset: Dataset) -> float:
     """The side that four objects in five reach, and half of each class, as a share of the image's longer side."""
-    objects = dataset.objects_with_images()
-    sides = pd.Series(object_sides(objects))
-    by_class = sides.groupby(objects.class_name).agg(["median", "size"])
-    return min([sides.quantile(0.2), *by_class["median"][by_class["size"] >= 20]])
+    return _small_side(_sides(dataset), dataset.instances.class_name)
 
 
 def suggested_image_size(dataset: Dataset) -> int:
-    if dataset.instances.empty:
-        return 320
-    return image_size_for(small_object_side(dataset), dataset.images[["width", "height"]].max(axis=1).median())
+    return image_size_by(_sides(dataset), dataset.instances.class_name, dataset.images[["width", "height"]].max(axis=1))
+
+
+def image_size_by(sides: pd.Series, class_names: pd.Series, photo_sizes: pd.Series) -> int:
+    """From each object's side, as `object_sides` gives it, and class; and each photo's longer side."""
+    return image_size_for(_small_side(sides, class_names), photo_sizes.median()) if len(sides) else 320
+
+
+def _sides(dataset: Dataset) -> pd.Series:
+    objects = dataset.instances[["image_id", *XYXY]].merge(dataset.images[["image_id", "width", "height"]], how="left")
+    return pd.Series(object_sides(objects), dataset.instances.index)
+
+
+def _small_side(sides: pd.Series, class_names: pd.Series) -> float:
+    by_class = sides.groupby(class_names).agg(["median", "size"])
+    return min([sides.quantile(0.2), *by_class["median"][by_class["size"] >= 20]])
 
 
 def image_size_for(small_object: float, photo_size: float) -> int:

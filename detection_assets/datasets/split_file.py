@@ -1,13 +1,13 @@
 """The `splits:` file, which pins images to splits."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import pandas as pd
 
 from detection_assets.datasets.image_names import ImageNames
 from detection_assets.datasets.paths import split_named
 from detection_assets.datasets.photos import photo_key
-from detection_assets.datasets.splits import Assignment
 from detection_assets.datasets.text import Columns, cells_by_role, column_key, columns_by_role, csv_table, unguarded
 from detection_assets.errors import UserError
 
@@ -16,6 +16,12 @@ _HEADINGS = {
     "split": ("split", "subset"),
     "hash": ("contenthash",),
 }
+
+
+class Assignment(NamedTuple):
+    image_id: str
+    content_hash: str  # empty if the file gives none
+    split: str
 
 
 def read_split_file(path: str, images: pd.DataFrame, unusable: Collection[str]) -> list[Assignment]:

@@ -4,6 +4,7 @@ import csv
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -36,10 +37,14 @@ class CsvTable(NamedTuple):
 
 
 def read_bytes(path: str, limit: int = MAX_IMAGE_LABEL_BYTES) -> bytes:
-    with reading(path), open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size > limit:
-            raise UnreadableFile(path, f"it is larger than the limit of {limit >> 20:,} MiB")
-        return file.read()
+    with reading(path):
+        descriptor = os.open(path, os.O_RDONLY)  # a file object would double the cost of a small file
+        try:
+            if (size := os.fstat(descriptor).st_size) > limit:
+                raise UnreadableFile(path, f"it is larger than the limit of {limit >> 20:,} MiB")
+            return b"".join(iter(partial(os.read, descriptor, size + 1), b""))
+        finally:
+            os.close(descriptor)
 
 
 def read_head(path: str, size: int = 20_000) -> bytes:

@@ -5,8 +5,13 @@ import mmap
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
 
 from detection_assets.datasets.annotations import Annotations, MaskKind
 from detection_assets.datasets.dataset import Dataset
@@ -35,6 +40,16 @@ class Segmentation(NamedTuple):
     text: str | None
     height: int = 0  # that an RLE declares
     bad_ring_lengths: Sequence[int] = ()  # of the rings that are no polygons
+
+
+class _PlainBox(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+    image_id: int
+    category_id: int
+    bbox: tuple[float, float, float, float]
+    area: float = 0
+    iscrowd: int = 0
+    segmentation: tuple[()] = ()
 
 
 def find(listing: Listing, chosen: str | None) -> list[LabelSet]:
@@ -89,8 +104,32 @@ def read(files: list[str], into: Annotations) -> None:
             )
             for key, image in images.items()
         }
-        for position, annotation in enumerate(annotations):
-            _read_annotation(annotation, position, file, handles, classes, attributes, into)
+        if not _add_plain_boxes(annotations, file, handles, classes, into):
+            for position, annotation in enumerate(annotations):
+                _read_annotation(annotation, position, file, handles, classes, attributes, into)
+
+
+def _add_plain_boxes(
+    annotations: list[Any], file: str, images: dict[str, int], classes: dict[str, str], into: Annotations
+) -> bool:
+    """Add them at once if all are sound boxes and no more, as programs write them. Returns whether they were."""
+    try:
+        boxes = msgspec.convert(annotations, list[_PlainBox])
+        handles = [images[str(box.image_id)] for box in boxes]
+        names = [classes[str(box.category_id)] for box in boxes]
+    except (msgspec.ValidationError, KeyError):
+        return False
+    x, y, width, height = np.fromiter(chain.from_iterable(box.bbox for box in boxes), float).reshape(-1, 4).T
+    into.add_boxes(
+        images=handles,
+        class_names=names,
+        files=pa.repeat(file, len(boxes)),
+        lines=[box.id for box in boxes],
+        boxes=(x, y, x + width, y + height),
+        is_crowd=[box.iscrowd == 1 for box in boxes],
+        stated_area=[box.area if box.area > 0 else None for box in boxes],
+    )
+    return True
 
 
 def _classes(categories: list[dict[str, Any]], annotations: list[Any]) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from detection_assets.datasets import archives
 from detection_assets.datasets.annotations import AnnotationFacts, Annotations
 from detection_assets.datasets.class_names import check_kept
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.images import inspect_image
+from detection_assets.datasets.images import ImageHeader, inspect_image
 from detection_assets.datasets.listing import Listing, list_dataset, unread_media
 from detection_assets.datasets.masks import decode_labels, read_decoded
 from detection_assets.datasets.mirror import Mirror
@@ -89,9 +89,10 @@ def load_dataset(
         written = Path(scratch)
         decoded = written / "decoded"
         annotations = read_labels(files, settings, written, need_photos=not for_scoring, wants_masks=masks)
-        photos = sorted(set(files.photos).intersection(read_table(written / "images.parquet", ["path"]).path))
-        headers = dict(zip(photos, in_threads(partial(inspect_image, whole=not for_scoring), photos), strict=True))
-        facts = decode_labels(written, annotations, headers, settings, decoded, as_written=for_scoring)
+        paths = sorted(set(files.photos).intersection(read_table(written / "images.parquet", ["path"]).path.tolist()))
+        headers = in_threads(partial(inspect_image, whole=not for_scoring), paths)
+        photos = pd.DataFrame(headers, columns=ImageHeader._fields).assign(path=paths, content_hash=None)
+        facts = decode_labels(written, annotations, photos, settings, decoded, as_written=for_scoring)
         check_plausible(facts.doubts, path)
         check_kept(settings.classes or (), facts.written_classes)
         dataset = with_competition(read_decoded(decoded, facts), settings.competition)

@@ -10,7 +10,7 @@ import pandas as pd
 from detection_assets.datasets.box_formats import share_inside
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.image_names import ImageNames
-from detection_assets.datasets.masks import decode_mask
+from detection_assets.datasets.label_shapes import decode_mask
 from detection_assets.errors import UserError
 from detection_assets.formats.base import NO_CLASS, SOLE_CLASS, as_text
 from detection_assets.formats.result_files import Results, ScoreColumn, read_results, table_results

@@ -1,12 +1,15 @@
 """YOLO text: a file an image, of `class cx cy w h` or `class x y x y …` rows in fractions of the image."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import compress, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
@@ -26,8 +29,16 @@ from detection_assets.geometry.rings import are_convex
 REVISION = 2
 
 _SAMPLED_FILES = 200
+_BATCH = 1000  # files
+_PLAIN_FILE = r"^(({classes})( [01](\.[0-9]*)?){{4}} ?(\r?\n|$))+$"
 
 find = yolo_layout.find
+
+
+class _LabelFile(NamedTuple):
+    image: int
+    path: str
+    text: str
 
 
 def read(files: list[str], into: Annotations) -> None:
@@ -43,17 +54,44 @@ def read(files: list[str], into: Annotations) -> None:
     if not is_pose and (is_pose := _looks_like_pose(layout)):
         message = "the rows are boxes with keypoints, so only the boxes are read"
         into.report(layout.labels[0], None, "pose_rows", "noted", message)
+    texts = _texts(layout, into)
+    for names, files_of_list in groupby(texts, lambda file: class_lists[folder_of(file.path)].names):
+        while batch := list(islice(files_of_list, _BATCH)):
+            for image, file, text in _add_plain_files(batch, names, into):
+                for line, row in enumerate(text.splitlines(), 1):
+                    if fields := split_row(row):
+                        _read_row(fields[:5] if is_pose else fields, names, image, file, line, into)
+
+
+def _texts(layout: Layout, into: Annotations) -> Iterator[_LabelFile]:
     for reference, file, split in _label_files(layout, into):
         image = into.image(reference, file, split=split)
         try:
-            text = read_text(file)
+            yield _LabelFile(image, file, read_text(file))
         except UnreadableFile as error:
             into.set_aside(image, "unreadable_labels", error.cause)
-            continue
-        names = class_lists[folder_of(file)].names
-        for line, row in enumerate(text.splitlines(), 1):
-            if fields := split_row(row):
-                _read_row(fields[:5] if is_pose else fields, names, image, file, line, into)
+
+
+def _add_plain_files(files: list[_LabelFile], names: dict[str, str], into: Annotations) -> Iterable[_LabelFile]:
+    """Add at once those whose every line is a sound box, as programs write them. Returns the others."""
+    texts = pa.array([file.text for file in files], pa.large_string())
+    classes = "|".join(names) or "0|[1-9][0-9]{0,8}"
+    plain = pc.match_substring_regex(texts, _PLAIN_FILE.format(classes=classes)).to_numpy(zero_copy_only=False)
+    fields = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(texts.filter(plain)))
+    counts = pc.list_value_length(fields).to_numpy() // 5
+    rows = fields.flatten().cast(pa.float64()).to_numpy().reshape(-1, 5)
+    indices, codes = np.unique(rows[:, 0], return_inverse=True)
+    class_names = [names.get(key, key) for key in map(str, indices.astype(int))]
+    owners = np.flatnonzero(plain).repeat(counts)
+    into.add_boxes(
+        images=np.array([file.image for file in files])[owners],
+        class_names=pa.array(class_names, pa.string()).take(codes),
+        files=pa.array([file.path for file in files]).take(owners),
+        lines=np.arange(1, len(rows) + 1) - (counts.cumsum() - counts).repeat(counts),
+        boxes=corners(*rows[:, 1:].T),
+        relative=True,
+    )
+    return compress(files, ~plain)
 
 
 def split_row(row: str) -> list[str]:
@@ -66,8 +104,8 @@ def split_row(row: str) -> list[str]:
     return [field for field in re.split(separator, row) if field]
 
 
-def corners(x: float, y: float, width: float, height: float) -> tuple[float, ...]:
-    """The xyxy box around the centre (x, y), in the same units."""
+def corners(x: Any, y: Any, width: Any, height: Any) -> tuple[Any, ...]:
+    """The xyxy box around the centre (x, y), in the same units. It takes numbers or arrays."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
@@ -133,6 +171,7 @@ def _label_files(layout: Layout, into: Annotations) -> Iterator[tuple[str, str, 
     if not layout.mappings:
         for file in layout.labels:
             yield layout.own_photo(file) or stem(file), file, into.listing.split_of_folder(file)
+        return
     # Where two folders hold the same name, the one nearest the CSV wins.
     by_name = {folded(stem(file)): file for file in sorted(layout.labels, key=len, reverse=True)}
     for mapping in layout.mappings:

@@ -172,6 +172,11 @@ class Detector(nn.Module, ABC, Generic[SettingsT]):
         return None
 
     @property
+    def can_be_recorded(self) -> bool:
+        """Whether `forward` takes the same steps for any input, so that one run gives its ONNX graph."""
+        return False
+
+    @property
     def may_refine_boxes(self) -> bool:
         """Whether its masks' extents should replace its boxes, if they are better on val."""
         return False

@@ -1,5 +1,7 @@
 """From scored cells to final detections, by class-aware non-maximum suppression."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
@@ -19,7 +21,7 @@ def select(
     """
     classes = scores.shape[2]
     flat = (scores if min_scores is None else scores * (scores > min_scores)).flatten(1)
-    scores, places = flat.topk(torch.sym_min(5 * limit, flat.shape[1]), dim=1)
+    scores, places = flat.topk(_at_most(flat.shape[1], 5 * limit), dim=1)
     cells = places // classes
     labels = places % classes
     rows = cells if boxes.dim() == 3 else places
@@ -36,6 +38,9 @@ def suppress(
         # ONNX's operator takes a whole batch. Groups are moved apart so that they never suppress each other.
         apart = boxes + (groups * (boxes.max() - boxes.min() + 1))[..., None]
         options = torch.tensor([limit]), torch.tensor([iou]), torch.tensor([min_score])
+        if torch.jit.is_tracing():
+            chosen = _RecordedNms.apply(apart, scores[:, None], *options)
+            return chosen[:, 0], chosen[:, 2]
         count = rows_where(scores > min_score).shape[0]  # a size that the exporter knows to depend on the data
         chosen = torch.onnx.ops.symbolic(
             "NonMaxSuppression", (apart, scores[:, None], *options), dtype=torch.int64, shape=(count, 3)
@@ -55,3 +60,20 @@ def rows_where(condition: Tensor) -> Tensor:
     if torch.onnx.is_in_onnx_export():
         torch._check(rows.shape[0] > 1)  # spares the tracer PyTorch's special cases for 0 and 1; the graph handles both
     return rows
+
+
+def _at_most(size: Any, limit: int) -> Any:
+    """A size is a tensor while a run is recorded, and a symbol while it is exported."""
+    return size.clamp(max=limit) if isinstance(size, Tensor) else torch.sym_min(size, limit)
+
+
+class _RecordedNms(torch.autograd.Function):
+    """ONNX's operator, in a run that is recorded. That run's own result is not used."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Tensor) -> Tensor:
+        return torch.zeros(3, 3, dtype=torch.int64)
+
+    @staticmethod
+    def symbolic(graph: Any, *inputs: Any) -> Any:
+        return graph.op("NonMaxSuppression", *inputs)

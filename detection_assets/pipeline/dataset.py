@@ -9,12 +9,12 @@ from typing import Self
 import pandas as pd
 
 from detection_assets.datasets.annotations import LabelCounts
-from detection_assets.datasets.audit import Census, Finding, audit, not_shrunk
+from detection_assets.datasets.audit import Census, Finding, InputSize, audit, not_shrunk
 from detection_assets.datasets.class_names import check_kept
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.duplicates import signature
+from detection_assets.datasets.duplicates import Signatures
 from detection_assets.datasets.photos import list_images
-from detection_assets.datasets.splits import Assignment
+from detection_assets.datasets.splits import Dealt
 from detection_assets.errors import DamagedError, UserError
 from detection_assets.formats.submission import with_competition
 from detection_assets.pipeline.publishing import Reports
@@ -24,6 +24,7 @@ from detection_assets.reports.profile_report import Origin
 from detection_assets.settings.datasets import SplitSettings
 from detection_assets.settings.models import SAM_TINY
 from detection_assets.stages.box_masks import SegmentBoxes
+from detection_assets.stages.copies import CopyFacts, FindCopies, signature_memo, signatures_of
 from detection_assets.stages.ingest import (
     FileCounts,
     MaskFacts,
@@ -35,12 +36,8 @@ from detection_assets.stages.splitting import (
     AssignSplits,
     Audit,
     AuditFacts,
-    CopyFacts,
     Decoded,
-    FindCopies,
-    InputSize,
     Remembered,
-    signature_memo,
 )
 from detection_assets.stages.subsets import SplitDataset, Subset
 from detection_assets.state import renaming
@@ -54,6 +51,7 @@ from detection_assets.store.cache import Cache
 from detection_assets.store.files import HashedFile, content_hashes
 from detection_assets.store.root import Store
 from detection_assets.store.stage import Artifact, Facts
+from detection_assets.store.tables import ASSIGNMENTS
 
 BOX_MASKS = "_box_masks"
 
@@ -107,7 +105,7 @@ class DatasetPipeline:
         folder = folder or self.settings.unlabelled
         assert folder
         images = list_images(mirror_of(self.cache).photos(folder))
-        return images.assign(content_hash=content_hashes(self.cache.memos / "unlabelled_hashes", images.path))
+        return images.assign(content_hash=content_hashes(self.cache.memos / "unlabelled_hashes", images.path.tolist()))
 
     def files(self) -> Artifact[FileCounts]:
         return self._joined_files([source.files() for source in self.sources])
@@ -150,10 +148,8 @@ class DatasetPipeline:
             stage = self._split_stage(decoded, pins)
             if not self.cache.holds("splits", stage):
                 self.store.require_writable()
-                Pictures(self.state).learn(self._signatures(), decoded.pairs(same=True))
-                dealt = self._split_stage(decoded, pins).deal()
-                self._split_memory.remember_group_keys(dealt.group_keys)
-                self._split_memory.remember(dealt.to_remember)
+                Pictures(self.state).learn(self._signatures(), decoded.same_pictures())
+                self._remember(self._split_stage(decoded, pins).deal())
                 stage = self._split_stage(decoded, pins)
             return SplitDataset(self.cache.build("splits", stage), masks)
 
@@ -167,11 +163,13 @@ class DatasetPipeline:
         """The findings and the problems that a first run would give. Nothing is remembered."""
         decoded = self._decoded()
         no_memory = Remembered(self.settings.part(SplitSettings), None, None, None, [], [])
-        dataset, problems = AssignSplits(decoded, no_memory, self._pins()).outcome()
-        census = Census.of(dataset)
-        shrinkage = not_shrunk(census, census)
-        rows = problems.to_pandas()
-        return audit(dataset, rows, decoded.masks.facts, self.settings.max_dropped, shrinkage, framings={}), rows
+        stage = AssignSplits(decoded, no_memory, self._pins())
+        dealt = stage.deal()
+        problems = stage.problems(dealt).to_pandas()
+        census = Census.of(dealt.images, decoded.objects)
+        facts = decoded.masks.facts
+        limit = self.settings.max_dropped
+        return audit(dealt.images, decoded.objects, problems, facts, limit, not_shrunk(census, census), {}), problems
 
     def audited(self) -> SplitDataset:
         """The split dataset, if it passes. Dagster enforces a blocking check only within one run."""
@@ -221,8 +219,8 @@ class DatasetPipeline:
     def remember_as_trained_on(self, data: SplitDataset) -> None:
         """An image that a pin put in train stays there once a model has trained on it, even if the pin goes."""
         if self.settings.splits:
-            images = data.splits.table("images", list(Assignment._fields))
-            self._split_memory.remember(map(Assignment._make, images[images.split == "train"].to_numpy().tolist()))
+            images = data.splits.table("images", ASSIGNMENTS.names)
+            self._split_memory.remember(images[images.split == "train"])
 
     def find_former_self(self) -> None:
         """For a command that only reads: if the dataset may have been renamed, take the steps that would tell."""
@@ -234,6 +232,10 @@ class DatasetPipeline:
     @property
     def _split_memory(self) -> SplitMemory:
         return SplitMemory(self.state, self.settings.part(SplitSettings))
+
+    def _remember(self, dealt: Dealt) -> None:
+        self._split_memory.remember_group_keys(dealt.group_keys)
+        self._split_memory.remember(dealt.to_remember)
 
     def _joined_files(self, parts: list[Artifact[FileCounts]]) -> Artifact[FileCounts]:
         return self.cache.build("files", JoinFiles(parts)) if self.settings.sources else parts[0]
@@ -254,8 +256,8 @@ class DatasetPipeline:
         )
         return AssignSplits(decoded, remembered, pins)
 
-    def _signatures(self) -> dict[str, bytes]:
-        return signature_memo(self.cache.memos).map(signature, self.photos().files())
+    def _signatures(self) -> Signatures:
+        return signatures_of(self.photos().table(), signature_memo(self.cache.memos))
 
     def _take_over_earlier_state(self, masks: Artifact[MaskFacts]) -> None:
         """That of a former name, or of format 1."""

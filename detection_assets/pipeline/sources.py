@@ -54,8 +54,9 @@ class SourcePipeline:
             raise UserError(f"No images were found in {found.image_root}. {hint}.")
         roles = dict.fromkeys(found.photos, "photo") | dict.fromkeys(found.label_files, "labels")
         self.cache.store.claim()
-        hashes = content_hashes(self.cache.memos / "hashes", roles)
-        return Scan.of(found, pd.DataFrame({"path": list(roles), "role": list(roles.values()), "content_hash": hashes}))
+        paths = list(roles)
+        files = pd.DataFrame({"path": paths, "role": list(roles.values())})
+        return Scan.of(found, files.assign(content_hash=content_hashes(self.cache.memos / "hashes", paths)))
 
     def files(self) -> Artifact[FileFacts]:
         return self.cache.build(self._asset("files"), ListFiles(self.scan()))

@@ -27,7 +27,7 @@ class GraphFacts(Facts):
 class TraceGraph(Stage[GraphFacts]):
     """An architecture as ONNX, which serves every retraining of it."""
 
-    revision = 2
+    revision = 3
 
     card: ModelCard
     code_versions: dict[str, str]

@@ -1,5 +1,6 @@
 """From a dataset's files to clean masks and boxes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -8,7 +9,7 @@ import pandas as pd
 
 from detection_assets.datasets import archives
 from detection_assets.datasets.annotations import AnnotationFacts
-from detection_assets.datasets.images import ImageHeader, inspect_image
+from detection_assets.datasets.images import ImageFile, ImageHeader, image_files, inspect_image
 from detection_assets.datasets.masks import DecodedFacts, decode_labels
 from detection_assets.formats import demo, public
 from detection_assets.formats.loading import DatasetFiles, read_labels
@@ -17,7 +18,7 @@ from detection_assets.settings.datasets import DecodingSettings, LabelSettings, 
 from detection_assets.store import tables
 from detection_assets.store.files import HashedFile, unchanged
 from detection_assets.store.fingerprints import fingerprint
-from detection_assets.store.memos import Memo
+from detection_assets.store.memos import Memo, Result, in_threads
 from detection_assets.store.stage import Artifact, Facts, Stage, Workspace
 
 
@@ -91,22 +92,21 @@ class ListFiles(Stage[FileFacts]):
 
 @dataclass(frozen=True)
 class ReadLabels(Stage[AnnotationFacts]):
-    revision = 2
+    revision = 3
 
     files: Artifact[FileFacts]
     settings: LabelSettings
 
     def run(self, work: Workspace) -> AnnotationFacts:
-        listed = self.files.table("files")
-        labels = listed[listed.role == "labels"]
-        photos = listed[listed.role == "photo"]
+        tables.write_table(work.folder / "photos.parquet", self._listed("photo", "path", "content_hash"))
         facts = self.files.facts
-        files = DatasetFiles(
-            facts.format, facts.root, facts.image_root, labels.path.tolist(), photos.path.tolist(), facts.unread
-        )
-        tables.write_table(work.folder / "photos.parquet", photos, tables.FILES)
-        with unchanged(list(map(HashedFile, files.label_files, labels.content_hash.tolist()))):
+        labels, photos = (self._listed(role, "path").path.tolist() for role in ("labels", "photo"))
+        files = DatasetFiles(facts.format, facts.root, facts.image_root, labels, photos, facts.unread)
+        with unchanged(labels, self._listed("labels", "content_hash").content_hash):
             return read_labels(files, self.settings, work.folder)
+
+    def _listed(self, role: str, *columns: str) -> pd.DataFrame:
+        return tables.read_rows(self.files.folder / "files.parquet", "role", [role], list(columns))
 
 
 class MaskFacts(DecodedFacts):
@@ -116,30 +116,38 @@ class MaskFacts(DecodedFacts):
 
 @dataclass(frozen=True)
 class DecodeMasks(Stage[MaskFacts]):
-    revision = 3
+    revision = 4
 
     annotations: Artifact[AnnotationFacts]
     settings: DecodingSettings
     source: str  # its name
 
     def run(self, work: Workspace) -> MaskFacts:
-        photos = self.annotations.table("photos")
-        photos = photos[photos.path.isin(self.annotations.table("images", ["path"]).path)]
-        hashes = dict(zip(photos.path.tolist(), photos.content_hash.tolist(), strict=True))
         memo = Memo(work.memos / "headers-2", ImageHeader)
-        by_hash = memo.map(inspect_image, {content: HashedFile(path, content) for path, content in hashes.items()})
-        headers = {path: by_hash[content] for path, content in hashes.items()}
+        written = self.annotations
         facts = decode_labels(
-            self.annotations.folder,
-            self.annotations.facts,
-            headers,
-            self.settings,
-            work.folder,
-            content_hashes=hashes,
-            source=self.source,
+            written.folder, written.facts, self._photos(memo), self.settings, work.folder, source=self.source
         )
         usable = tables.read_table(work.folder / "images.parquet", ["content_hash"]).content_hash
-        return MaskFacts(**dict(facts), images_opened=memo.misses, photos_digest=fingerprint(sorted(set(usable))))
+        return MaskFacts(**dict(facts), images_opened=memo.misses, photos_digest=photos_digest(usable))
+
+    def _photos(self, memo: Memo[ImageHeader]) -> pd.DataFrame:
+        """The labelled ones, with their headers."""
+        photos = self.annotations.table("photos")
+        photos = photos[tables.positions(photos.path, self.annotations.table("images", ["path"]).path) >= 0]
+        distinct = photos.drop_duplicates("content_hash")
+        headers = memo.results(on_photos(inspect_image, distinct), distinct.content_hash.tolist())
+        rows = tables.positions(photos.content_hash, distinct.content_hash)
+        return pd.DataFrame(headers, columns=ImageHeader._fields).iloc[rows].set_axis(photos.index).join(photos)
+
+
+def photos_digest(hashes: pd.Series) -> str:
+    return fingerprint(hashes.drop_duplicates().sort_values().to_frame())
+
+
+def on_photos(work: Callable[[ImageFile], Result], photos: pd.DataFrame) -> Callable[[list[int]], list[Result]]:
+    """A memo's work, whose keys are the photos' hashes."""
+    return lambda rows: in_threads(work, image_files(photos.iloc[rows]))
 
 
 @dataclass(frozen=True)
@@ -151,9 +159,7 @@ class Photos:
     def identity(self) -> list[str]:
         return [masks.facts.photos_digest for masks in self.sources]
 
-    def files(self) -> dict[str, HashedFile]:
-        """One file for each content hash, in the hashes' order."""
+    def table(self) -> pd.DataFrame:
+        """Each `content_hash` in order, with one `path`."""
         images = pd.concat(masks.table("images", ["content_hash", "path"]) for masks in self.sources)
-        images = images.sort_values("content_hash")
-        pairs = zip(images.content_hash.tolist(), images.path.tolist(), strict=True)
-        return {content_hash: HashedFile(path, content_hash) for content_hash, path in pairs}
+        return images.drop_duplicates("content_hash").sort_values("content_hash", ignore_index=True)

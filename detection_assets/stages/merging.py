@@ -10,10 +10,9 @@ import pyarrow.parquet as pq
 from detection_assets.datasets.annotations import LabelCounts
 from detection_assets.datasets.masks import Losses, SourceFacts, read_decoded
 from detection_assets.datasets.merging import Source, merge
-from detection_assets.stages.ingest import FileCounts, MaskFacts
-from detection_assets.stages.splitting import CopyFacts
+from detection_assets.stages.copies import CopyFacts
+from detection_assets.stages.ingest import FileCounts, MaskFacts, photos_digest
 from detection_assets.store import tables
-from detection_assets.store.fingerprints import fingerprint
 from detection_assets.store.stage import Artifact, Stage, Workspace
 
 
@@ -78,7 +77,7 @@ class MergeSources(Stage[MaskFacts]):
                 for name, own in facts.items()
             },
             images_opened=sum(own.images_opened for own in facts.values()),
-            photos_digest=fingerprint(sorted(set(dataset.images.content_hash))),
+            photos_digest=photos_digest(dataset.images.content_hash),
         )
 
     def _loaded(self, name: str) -> Source:

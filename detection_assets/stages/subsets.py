@@ -5,12 +5,15 @@ A part's digest is computed from the very view that the stage then loads, so nei
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 
 from detection_assets.datasets.audit import Census
 from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
+from detection_assets.datasets.objects import attributes_of, object_digests
 from detection_assets.stages.ingest import MaskFacts
 from detection_assets.store import tables
 from detection_assets.store.fingerprints import fingerprint
@@ -25,6 +28,14 @@ _PARTS: dict[View, tuple[str, ...]] = {
     "labels": ("val", "test"),
 }
 _ORIGINS = ["source", "corrected_by"]
+_OBJECTS = "objects"  # a column of the images, while their digests are made
+
+
+class _UsedNames(NamedTuple):
+    """By a split's objects."""
+
+    classes: set[str]
+    attributes: set[str]
 
 
 class SplitFacts(Facts):
@@ -87,7 +98,7 @@ class Subset:
 
     def load(self) -> Dataset:
         objects_in = () if self.view == "images" else (self.split,)
-        dataset = _view(self.data.load(objects_in), self.split, self.view)
+        dataset = self._viewed(self.data.load(objects_in))
         if self.made_masks:
             dataset.instances.loc[self.made_masks.table("rows").row, "rle"] = self.made_masks.table(
                 "model_masks"
@@ -96,11 +107,28 @@ class Subset:
 
     def images(self) -> pd.DataFrame:
         """The same images, without the memory that their objects take."""
-        return _view(self.data.load(objects_in=()), self.split, self.view).images
+        return self._viewed(self.data.load(objects_in=())).images
+
+    def _viewed(self, dataset: Dataset) -> Dataset:
+        part = dataset.split(self.split)
+        attributes = set(part.instances.attributes.explode().unique()) if part.attribute_ids else set()
+        return _view(part, self.view, _UsedNames(set(part.instances.class_name.unique()), attributes))
 
 
-def digests(dataset: Dataset) -> dict[str, str]:
-    return {f"{split}/{view}": _digest(_view(dataset, split, view)) for view in _PARTS for split in _PARTS[view]}
+def digests(dataset: Dataset, objects: pd.DataFrame, instances: Path) -> dict[str, str]:
+    """The dataset's `instances` stay in their file, and `objects` are what `read_objects` makes of it.
+
+    In each view, a hash of an image's objects stands for them.
+    """
+    images = dataset.images.assign(**{_OBJECTS: object_digests(instances, objects, len(dataset.images))})
+    found: dict[str, str] = {}
+    for split in tables.SPLITS:
+        chosen = (images.split == split).to_numpy()[objects.image]
+        attributes = attributes_of(instances, chosen) if dataset.attribute_ids else set()
+        used = _UsedNames(set(objects.class_name[chosen].unique()), attributes)
+        part = replace(dataset, images=images).split(split)
+        found |= {f"{split}/{view}": _digest(_view(part, view, used)) for view in _PARTS if split in _PARTS[view]}
+    return found
 
 
 def labels_fingerprint(split: Dataset) -> str:
@@ -113,36 +141,38 @@ def labels_fingerprint(split: Dataset) -> str:
 def _digest(view: Dataset) -> str:
     """Of all but the paths, which come with their files' hashes."""
     names = [list(view.class_ids.items()), list(view.attribute_ids.items())]
-    return fingerprint(view.images.drop(columns="path"), view.instances, names, view.aliases)
+    return fingerprint(view.images.drop(columns="path"), names, view.aliases)
 
 
-def _view(dataset: Dataset, split: str, view: View) -> Dataset:
+def _view(split: Dataset, view: View, used: _UsedNames) -> Dataset:
     views: dict[View, Callable[[Dataset], Dataset]] = {
         "images": _without_labels,
         "labels": lambda labelled: labelled,
-        "anonymous": _without_names,
+        "anonymous": lambda named: _without_names(named, used),
     }
-    return _with_own_groups(views[view](replace(dataset.split(split), dialect=Dialect())))
+    return _with_own_groups(views[view](replace(split, dialect=Dialect())))
 
 
 def _without_labels(dataset: Dataset) -> Dataset:
-    images = dataset.images.drop(columns=[*_ORIGINS, "unknown_classes"])
+    images = dataset.images.drop(columns=[*_ORIGINS, "unknown_classes", _OBJECTS], errors="ignore")
     return replace(dataset, images=images, instances=dataset.instances[:0], class_ids={}, attribute_ids={})
 
 
-def _without_names(dataset: Dataset) -> Dataset:
+def _without_names(dataset: Dataset, used: _UsedNames) -> Dataset:
     """Images are named and ordered by content, and classes have no ids, so renaming and renumbering change nothing."""
     unused = [*_ORIGINS, "unknown_classes"] if dataset.images.unknown_classes.isna().all() else _ORIGINS
     images = dataset.images.drop(columns=unused).sort_values("content_hash", kind="stable", ignore_index=True)
-    new_ids = images.content_hash + "-" + images.groupby("content_hash").cumcount().astype(str)
-    instances = dataset.instances.assign(image_id=dataset.instances.image_id.map(new_ids.set_axis(images.image_id)))
-    classes = set(instances.class_name.unique())
-    attributes = set(instances.attributes.explode().unique()) if dataset.attribute_ids else set()
+    repeats = images.index.to_series() - tables.positions(images.content_hash, images.content_hash)
+    new_ids = (
+        images.content_hash + "-" + repeats.astype("int64[pyarrow]").astype(pd.ArrowDtype(pa.string())).astype(str)
+    )
+    rows = tables.positions(dataset.instances.image_id, images.image_id)
+    instances = dataset.instances.assign(image_id=new_ids.array.take(rows))
     return Dataset(
         images=images.assign(image_id=new_ids),
         instances=instances.sort_values("image_id", kind="stable", ignore_index=True),
-        class_ids={name: None for name in dataset.class_ids if name in classes},
-        attribute_ids={name: None for name in dataset.attribute_ids if name in attributes},
+        class_ids={name: None for name in dataset.class_ids if name in used.classes},
+        attribute_ids={name: None for name in dataset.attribute_ids if name in used.attributes},
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
-from detection_assets.datasets.duplicates import closest_matches, same_in_detail, signature
+from detection_assets.datasets.duplicates import closest_matches
 from detection_assets.datasets.images import ImageFile, ImageHeader, image_files, inspect_image
 from detection_assets.errors import UserError
 from detection_assets.evaluation.thresholds import above
@@ -20,8 +20,8 @@ from detection_assets.release.bundle import Bundle
 from detection_assets.release.model import TrainedModel
 from detection_assets.settings.datasets import Competition
 from detection_assets.stages import embeddings
+from detection_assets.stages.copies import confirm, signature_memo, signatures_of
 from detection_assets.stages.ingest import Photos
-from detection_assets.stages.splitting import signature_memo
 from detection_assets.store import tables
 from detection_assets.store.files import HashedFile
 from detection_assets.store.fingerprints import fingerprint
@@ -139,28 +139,24 @@ class Suggest(Stage[SuggestionFacts]):
 
     def _varied(self, ranked: pd.DataFrame, memos: Path) -> pd.DataFrame:
         candidates = ranked[:_MOST_CANDIDATES]
-        known = pd.DataFrame(list(self.labelled.files().values())[:_MOST_LABELLED])  # by hash, and so at random
+        known = self.labelled.table()[:_MOST_LABELLED]  # by hash, and so at random
         vectors = embeddings.of_photos(pd.concat([candidates[known.columns], known]), memos / "photo_embeddings")
         order = varied_order(candidates.uncertainty.to_numpy(), vectors[: len(candidates)], vectors[len(candidates) :])
         return pd.concat([candidates.iloc[order], ranked[_MOST_CANDIDATES:]])
 
     def _already_labelled(self, images: pd.DataFrame, memos: Path) -> set[str]:
         """The content hashes of the labelled photos, and of those `images` that hold one of their pictures."""
-        labelled = self.labelled.files()
+        labelled = self.labelled.table()
         if self.same_bytes_only:
-            return set(labelled)
-        files = dict(zip(images.content_hash, image_files(images), strict=True))
-        ours = {
-            name: held
-            for name, held in Memo(memos / "unlabelled_signatures-2", bytes).map(signature, files).items()
-            if held
-        }
-        theirs = {name: held for name, held in signature_memo(memos).map(signature, labelled).items() if held}
-        hashes = [*ours, *theirs]
-        matches = closest_matches(list(ours.values()), list(theirs.values()))
-        matches = [match._replace(second=len(ours) + match.second) for match in matches]
-        confirmed = same_in_detail([files.get(name) or labelled[name] for name in hashes], matches)
-        return {*labelled, *(hashes[match.first] for match in compress(matches, confirmed))}
+            return set(labelled.content_hash.tolist())
+        new = images[labelled.columns].drop_duplicates("content_hash")
+        ours = signatures_of(new, Memo(memos / "unlabelled_signatures-2", bytes))
+        theirs = signatures_of(labelled, signature_memo(memos))
+        matches = closest_matches(ours.values, theirs.values)
+        matches = [match._replace(second=len(ours.values) + match.second) for match in matches]
+        confirmed = confirm(matches, pd.concat([new.loc[ours.hashes.index], labelled.loc[theirs.hashes.index]]))
+        copies = ours.hashes.iloc[[match.first for match in compress(matches, confirmed)]]
+        return {*labelled.content_hash.tolist(), *copies.tolist()}
 
     def _predict(self, files: list[ImageFile]) -> list[list[_Detection]]:
         images = pd.DataFrame(files).assign(image_id=[str(position) for position in range(len(files))])

@@ -5,10 +5,11 @@ That is copied and never moved: a dataset that is only commented out, or is anot
 
 import logging
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 from detection_assets.datasets.audit import Census
+from detection_assets.datasets.duplicates import Signatures
 from detection_assets.state.folder import ACCEPTED_FILE, State
 from detection_assets.state.pictures import Pictures
 from detection_assets.state.registry import Registry
@@ -28,7 +29,7 @@ def orphans(state: State, listed: Collection[str]) -> list[State]:
     return [other for other in others if other.dataset not in listed and has_memory(other)]
 
 
-def recognise(candidates: list[State], signatures: Mapping[str, bytes], classes: Collection[str]) -> State | None:
+def recognise(candidates: list[State], signatures: Signatures, classes: Collection[str]) -> State | None:
     """The candidate that today's pictures and classes continue. Of several, the one that got furthest."""
     return max(
         (former for former in candidates if _continues(former, signatures, classes)),
@@ -63,14 +64,14 @@ def take_over(former: State, state: State) -> None:
     )
 
 
-def _continues(former: State, signatures: Mapping[str, bytes], classes: Collection[str]) -> bool:
+def _continues(former: State, signatures: Signatures, classes: Collection[str]) -> bool:
     """The same photos without one of its classes are another dataset, such as an experiment beside it."""
     accepted = former.read(ACCEPTED_FILE, Census)
     if accepted and not set(map(str.casefold, accepted.classes)) <= set(map(str.casefold, classes)):
         return False
     upgrade(former)
     known = remembered_hashes(former)
-    kept = len(known & signatures.keys()) + len(Pictures(former).replacements(signatures))
+    kept = len(known.intersection(signatures.hashes.tolist())) + len(Pictures(former).replacements(signatures))
     return kept >= _LEAST_SHARE * (accepted.images if accepted else len(known))
 
 

@@ -1,10 +1,11 @@
 """The split that each image has been given."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from detection_assets.datasets.splits import Assignment
+import pandas as pd
+import pyarrow as pa
+
 from detection_assets.settings.datasets import SplitSettings
 from detection_assets.state.folder import State
 from detection_assets.store import tables
@@ -36,20 +37,31 @@ class SplitMemory:
     def group_keys(self) -> HashedFile | None:
         return HashedFile.of(self._keys_path) if self._keys_path.exists() else None
 
-    def remember_group_keys(self, keys: Mapping[str, str]) -> None:
-        """By content hash. They outlive their files, so that a group's later images know its split."""
+    def remember_group_keys(self, keys: pd.DataFrame) -> None:
+        """A table of `GROUP_KEYS`. They outlive their files, so that a group's later images know its split."""
         with self.state.locked("memory"):
-            known = dict(tables.read_state_rows(self._keys_path)) if self._keys_path.exists() else {}
-            if not keys.items() <= known.items():
-                tables.write_table(self._keys_path, tables.from_rows({**known, **keys}.items(), tables.GROUP_KEYS))
+            known = _read(self._keys_path, tables.GROUP_KEYS)
+            if len(news := _news(keys.drop_duplicates("content_hash", keep="last"), known, "key")):
+                merged = pd.concat([known, news]).drop_duplicates("content_hash", keep="last")
+                tables.write_table(self._keys_path, merged, tables.GROUP_KEYS)
 
-    def remember(self, assignments: Iterable[Assignment]) -> None:
-        """Append those that are new or have changed. Of two rows for one file, the later counts."""
+    def remember(self, assignments: pd.DataFrame) -> None:
+        """Append those `ASSIGNMENTS` that are new or have changed. Of two rows for one file, the later counts."""
         with self.state.locked("memory"):
-            rows = list(map(Assignment._make, tables.read_state_rows(self._path))) if self._path.exists() else []
-            splits = {row.content_hash: row.split for row in rows}
-            if news := [row for row in assignments if splits.get(row.content_hash) != row.split]:
-                tables.write_table(self._path, tables.from_rows(rows + news, tables.ASSIGNMENTS))
+            known = _read(self._path, tables.ASSIGNMENTS)
+            if len(news := _news(assignments, known, "split")):
+                tables.write_table(self._path, pd.concat([known, news]), tables.ASSIGNMENTS)
+
+
+def _read(path: Path, schema: pa.Schema) -> pd.DataFrame:
+    return (tables.read_state_table(path) if path.exists() else schema.empty_table()).to_pandas()
+
+
+def _news(rows: pd.DataFrame, known: pd.DataFrame, column: str) -> pd.DataFrame:
+    """The rows that differ in `column` from the last that is known of their file."""
+    latest = known[::-1]
+    before = latest[column].array.take(tables.positions(rows.content_hash, latest.content_hash), allow_fill=True)
+    return rows[rows[column] != before]
 
 
 def has_memory(state: State) -> bool:
@@ -59,4 +71,4 @@ def has_memory(state: State) -> bool:
 def remembered_hashes(state: State) -> set[str]:
     """The content hashes in any of a dataset's memories."""
     paths = state.folder.glob("splits-*.parquet")
-    return {Assignment(*row).content_hash for path in paths for row in tables.read_state_rows(path)}
+    return {name for path in paths for name in tables.read_state_table(path)["content_hash"].to_pylist()}

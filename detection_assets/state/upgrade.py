@@ -5,10 +5,12 @@ It goes by what is there and not by the store's marker, which a backup lacks.
 
 from contextlib import suppress
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
-from detection_assets.datasets.duplicates import signature_of
+from detection_assets.datasets.duplicates import Signatures, signature_of
 from detection_assets.errors import DamagedError
 from detection_assets.release.format_1 import is_format_1
 from detection_assets.state.class_ids import ClassIds
@@ -18,6 +20,7 @@ from detection_assets.state.registry import Registry
 from detection_assets.store.atomic import discard
 from detection_assets.store.cache import Cache
 from detection_assets.store.seals import MANIFEST, seal
+from detection_assets.store.spilling import Records
 from detection_assets.store.tables import read_table
 
 
@@ -46,7 +49,8 @@ def _keep_signatures(state: State) -> None:
     with suppress(pa.ArrowException):
         rows = read_table(memos / "thumbnails.parquet").itertuples(index=False)
         signatures = {name: _signature(rgb) for name, rgb in rows if rgb}
-        Pictures(state).learn(signatures)
+        values = Records(iter([(np.arange(len(signatures)), list(signatures.values()))]), len(signatures), memos)
+        Pictures(state).learn(Signatures(pd.Series(list(signatures), dtype=str), values))
     for outdated in [*memos.glob("*.parquet"), memos / "graphs"]:
         discard(outdated)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from detection_assets.errors import DamagedError, Outdated, UserError
@@ -159,12 +160,14 @@ class Cache:
         discard_drafts(folder.parent)
         with publishing(folder) as draft:
             draft.mkdir()
-            with unchanged(list(parts_of(stage, HashedFile))):
+            files = list(parts_of(stage, HashedFile))
+            with unchanged([file.path for file in files], [file.content_hash for file in files]):
                 facts = stage.run(Workspace(draft, self.memos, checkpoints / folder.name, placement))
             (draft / FACTS_FILE).write_text(facts.model_dump_json(indent=1), encoding="utf-8")
             manifest = seal(draft, [parent.address for parent in parts_of(stage, Artifact)])
             withdraw(folder)
         discard(checkpoints)
+        pa.default_memory_pool().release_unused()  # or the next stage's memory would come on top
         # Read back, so that a first run passes on exactly what later ones will.
         return Artifact(name, folder, _read_facts(folder, stage.facts_type()), manifest, reused=False)
 

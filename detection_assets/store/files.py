@@ -10,6 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from detection_assets.errors import TransientError
 from detection_assets.store.memos import Memo, in_threads
 
@@ -53,19 +55,18 @@ def reading(path: str | Path) -> Iterator[None]:
 
 
 @contextmanager
-def unchanged(files: Sequence[HashedFile]) -> Iterator[None]:
-    """Fail unless the files have their listed content throughout the block, for code that opens them by path."""
-
-    def check(file: HashedFile, earlier_stamp: str) -> None:
-        with reading(file.path):
-            if _read_hash(file.path) != file.content_hash or _stamp(os.stat(file.path)) != earlier_stamp:
-                raise _changed(file.path)
+def unchanged(paths: Sequence[str], hashes: Iterable[str]) -> Iterator[None]:
+    """Fail unless the files have these hashes throughout the block, for code that opens them by path."""
 
     def check_all() -> None:
-        in_threads(lambda row: check(files[row], stamps[row]), range(len(files)))
+        with reading("a file"):
+            for path, listed, present in zip(paths, hashes, in_threads(_read_hash, paths), strict=True):
+                if present != listed:
+                    raise _changed(path)
+        for row in np.flatnonzero(_stamps(paths) != stamps).tolist():
+            raise _changed(paths[row])
 
-    with reading("a file"):
-        stamps = [_stamp(os.stat(file.path)) for file in files]
+    stamps = _stamps(paths)
     try:
         yield
     except Exception:
@@ -79,26 +80,39 @@ def file_hash(path: str) -> str:
     return _remembered_hash(path, _settled_stamp(path, time.time_ns()))
 
 
-def content_hashes(memo: Path, paths: Iterable[str]) -> list[str]:
+def content_hashes(memo: Path, paths: Sequence[str]) -> list[str]:
     """Each file's hash, remembered in `memo` between processes by the same rule."""
-    now = time.time_ns()
-    with reading(memo):
-        by_stamp = {f"{_settled_stamp(path, now)} {path}": path for path in paths}
-    return list(Memo(memo, str).map(lambda path: HashedFile.of(path).content_hash, by_stamp).values())
+
+    def hash_new(rows: list[int]) -> list[str]:
+        with reading("a file"):
+            return in_threads(_read_hash, [paths[row] for row in rows])
+
+    def keys() -> Iterator[str]:
+        now = time.time_ns()
+        with reading("a file"):
+            yield from (f"{_settled_stamp(path, now)} {path}" for path in paths)
+
+    return Memo(memo, str).results(hash_new, keys())
 
 
 def _changed(path: str) -> TransientError:
     return TransientError(f"{path} has changed since it was listed. Run again, from the dataset's `files` asset.")
 
 
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+def _stamps(paths: Sequence[str]) -> np.ndarray:
+    """A number for each file, which changes with it."""
+    with reading("a file"):
+        return np.fromiter((hash(_stamp(os.stat(path))) for path in paths), np.int64)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _settled_stamp(path: str, now: int) -> str:
     """A stamp that no later call repeats, unless the file has been still for a while."""
     status = os.stat(path)
-    return _stamp(status) if now - status.st_ctime_ns >= _SETTLED_NANOSECONDS else f"unsettled {now}"
+    return str(_stamp(status)) if now - status.st_ctime_ns >= _SETTLED_NANOSECONDS else f"unsettled {now}"
 
 
 @lru_cache(maxsize=4096)
@@ -108,7 +122,10 @@ def _remembered_hash(path: str, stamp: str) -> str:
 
 def _read_hash(path: str) -> str:
     digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(1 << 20):
+    descriptor = os.open(path, os.O_RDONLY)  # a file object would double the cost of a small file
+    try:
+        while chunk := os.read(descriptor, 1 << 16):
             digest.update(chunk)
+    finally:
+        os.close(descriptor)
     return digest.hexdigest()[:_HASH_LENGTH]

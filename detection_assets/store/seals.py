@@ -29,6 +29,7 @@ class Manifest(BaseModel):
 def list_files(folder: Path) -> Manifest:
     """The manifest of a folder as it now stands."""
     paths = sorted(path for path in folder.rglob("[!.]*") if path.is_file() and path != folder / MANIFEST)
+    paths = [path for path in paths if path.parent.name != _HASH_MEMO]
     return Manifest(files={path.relative_to(folder).as_posix(): file_hash(str(path)) for path in paths})
 
 

@@ -1,9 +1,10 @@
 """The schemas of the store's Parquet tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +16,7 @@ from detection_assets.store.atomic import publishing
 
 SPLITS = ("train", "val", "test")
 
+_ROW_GROUP = 1 << 16
 _TEXT = pa.string()
 _WHOLE = pa.int64()
 _REAL = pa.float64()
@@ -101,25 +103,53 @@ def write_table(path: Path, table: pd.DataFrame | pa.Table, schema: pa.Schema | 
         empty = schema is not None and table.empty
         table = from_rows([], schema) if empty else pa.Table.from_pandas(table, schema, preserve_index=False)
     with publishing(path) as draft:
-        pq.write_table(table.replace_schema_metadata(), draft)
+        pq.write_table(table.replace_schema_metadata(), draft, _ROW_GROUP)
 
 
 def read_table(path: Path | str, columns: list[str] | None = None) -> pd.DataFrame:
-    return pq.ParquetFile(path).read(columns).to_pandas()
+    # Rows are taken from a column of several chunks only after they have been joined, each time.
+    return pq.ParquetFile(path).read(columns, use_threads=False).combine_chunks().to_pandas()
 
 
-def read_rows(path: Path, column: str, values: pd.Series) -> pd.DataFrame:
+def read_rows(path: Path, column: str, values: Any, columns: list[str] | None = None) -> pd.DataFrame:
     """The rows whose `column` is one of `values`, without ever holding the others."""
+    wanted = positions(pq.ParquetFile(path).read([column])[column], values) >= 0
+    pieces = []
+    start = 0
+    for batch in read_batches(path, columns):
+        pieces.append(batch.filter(wanted[start : start + len(batch)]))
+        start += len(batch)
+    schema = pq.ParquetFile(path).schema_arrow
+    table = pa.Table.from_batches(pieces, pa.schema(map(schema.field, columns or schema.names)))
+    return table.combine_chunks().to_pandas()
+
+
+def count_rows(path: Path) -> int:
+    return pq.read_metadata(path).num_rows
+
+
+def read_batches(path: Path, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """A table that may be too large to hold."""
     file = pq.ParquetFile(path)
-    kept = pa.array(values, _TEXT)
-    pieces = [piece.filter(pc.is_in(piece[column], kept)) for piece in file.iter_batches(use_threads=False)]
-    return pa.Table.from_batches(pieces, file.schema_arrow).to_pandas()
+    for group in range(file.num_row_groups):  # left to itself, Arrow reads ahead without a limit
+        yield from file.read_row_group(group, columns, use_threads=False).to_batches()
 
 
-def read_state_table(path: Path | str, content: bytes | None = None) -> pa.Table:
+def positions(values: Any, among: Any) -> np.ndarray:
+    """Where each text first stands `among` others, or -1. A null stands nowhere."""
+    found = pc.index_in(_texts(values), _texts(among), skip_nulls=True)
+    return found.fill_null(-1).to_numpy(zero_copy_only=False)
+
+
+def _texts(values: Any) -> Any:
+    return (values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)).cast(pa.large_string())
+
+
+def read_state_table(path: Path | str, content: bytes | None = None, columns: list[str] | None = None) -> pa.Table:
     """A table that cannot be made again, from its `content` if that has been read."""
     try:
-        return pq.ParquetFile(pa.BufferReader(Path(path).read_bytes() if content is None else content)).read()
+        with open(path, "rb") if content is None else pa.BufferReader(content) as file:
+            return pq.ParquetFile(file).read(columns, use_threads=False)
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the system's refusal, and not Arrow's
             raise

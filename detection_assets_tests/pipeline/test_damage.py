@@ -24,7 +24,7 @@ HARMS = {
 @pytest.mark.parametrize("harm", ["cut", thorough("missing")])
 @pytest.mark.parametrize(
     "pattern",
-    ["cache/d/*", "cache/d/shards*/*/*/*", "artifacts/**/*.parquet", "artifacts/**/*.npy", "artifacts/**/*.json",
+    ["cache/d/*/*", "cache/d/shards*/*/*/*", "artifacts/**/*.parquet", "artifacts/**/*.npy", "artifacts/**/*.json",
      "artifacts/**/*.safetensors", "artifacts/**/*.onnx", "artifacts/**/CURRENT", "detection-store.json"],
 )  # fmt: skip
 def test_a_damaged_cache_is_made_again(world, pattern, harm):

@@ -144,5 +144,22 @@ def test_a_memo_works_only_on_new_keys_unless_it_is_damaged(tmp_path):
     assert memo.map(str.upper, {"a": "xyz"}) == {"a": "XYZ"}
     assert memo.map(str.upper, {"a": "ignored", "b": "y"}) == {"a": "XYZ", "b": "Y"}
     assert memo.misses == 2
-    write(memo.path, memo.path.read_bytes().replace(b"XYZ", b"BAD"))
+    [part] = [part for part in memo.folder.iterdir() if b"XYZ" in part.read_bytes()]
+    write(part, part.read_bytes().replace(b"XYZ", b"BAD"))
     assert memo.map(str.upper, {"a": "xyz"}) == {"a": "XYZ"}
+
+
+def test_a_memo_leaves_its_full_parts_alone_and_stays_in_proportion_to_its_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr("detection_assets.store.memos._PART_SIZE", 10)
+    memo = Memo(tmp_path / "memo", int)
+
+    def squares(numbers):
+        assert memo.map(lambda n: n * n, {str(n): n for n in numbers}) == {str(n): n * n for n in numbers}
+        return {part: part.stat().st_ino for part in memo.folder.iterdir()}
+
+    first = squares(range(100))
+    for count in range(101, 141):
+        assert first.items() <= squares(range(count)).items()
+    assert len(squares(range(141))) < 22
+    assert len(squares(range(142, 0, -7))) <= 6
+    assert memo.misses == 142

@@ -144,6 +144,10 @@ class Grid(Detector[GridSettings]):
         return CellTargets(owners.short(), owners, cell_boxes)
 
     @property
+    def can_be_recorded(self) -> bool:
+        return self.segmenter is None
+
+    @property
     def may_refine_boxes(self) -> bool:
         return self.segmenter is not None
 

@@ -88,4 +88,5 @@ class Encoder(nn.Module):
             tokens = block(tokens)
             if number in self.read_blocks:
                 read.append(body.norm(tokens[:, body.num_prefix_tokens :]))
-        return torch.cat(read, dim=2).unflatten(1, (rows, columns))
+        features = torch.cat(read, dim=2)
+        return features.reshape(-1, rows, columns, features.shape[2])

@@ -52,7 +52,8 @@ class Tower(nn.Module):
 
 def cells(levels: Sequence[Tensor]) -> Tensor:
     """(batch, cells, channels): the levels in order, each row by row."""
-    return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
+    batch, channels = levels[-1].shape[:2]  # ONNX Runtime copies a map to read its shape, so the smallest's serves
+    return torch.cat([level.permute(0, 2, 3, 1).reshape(batch, -1, channels) for level in levels], dim=1)
 
 
 class Head(nn.Module):

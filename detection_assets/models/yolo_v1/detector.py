@@ -92,6 +92,10 @@ class YoloV1(Detector[YoloV1Settings]):
         corners = to_xyxy(squared(boxes)) * self.card.image_size
         return nms.select(corners.flatten(1, 3), scores.flatten(1, 3), self.card.max_detections, min_scores)[0]
 
+    @property
+    def can_be_recorded(self) -> bool:
+        return True
+
     def losses(self, images: Tensor, targets: Targets) -> Losses:
         num_classes = len(self.card.classes)
         gt_grid, _ = encode(targets, self.card.image_size, self.spec.grid_size, self.spec.boxes_per_cell, num_classes)
