@@ -49,6 +49,15 @@ def measured(*command):
     return time.perf_counter() - started, usage.ru_maxrss / 1024, output
 
 
+def step_seconds():
+    """Of the latest run."""
+    import dagster as dg  # which the GPU benchmark does without
+
+    with dg.DagsterInstance.get() as instance:
+        steps = instance.get_run_step_stats(instance.get_runs()[0].run_id)
+    return {step.step_key.rpartition("__")[2]: step.end_time - step.start_time for step in steps}
+
+
 def timed(work):
     started = time.perf_counter()
     return work(), time.perf_counter() - started

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.common import materialise, measured, project
+from benchmarks.common import materialise, measured, project, step_seconds
 from detection_assets.formats.loading import load_dataset
 from detection_assets.formats.registry import write_dataset
 from detection_assets.settings.datasets import ReadingSettings
@@ -150,13 +150,15 @@ def imaterialist(folder, _):
 
 
 def growth(folder, _):
-    for before, count in ((0, 10_000), (10_000, 100_000), (100_000, 101_000)):
+    """It needs 12 GB in the temporary folder."""
+    for before, count in ((0, 100_000), (100_000, 1_000_000), (1_000_000, 1_010_000)):
         write_boxes(folder / "data", range(before, count), ["yolo"])
-        data = project(folder / str(min(count, 100_000)), path=folder / "data")  # the last run reuses its store
+        data = project(folder / str(min(count, 1_000_000)), path=folder / "data")  # the last run reuses its store
         seconds, megabytes, _ = measured(*materialise("*d/audit"))
+        steps = ", ".join(f"{step} {spent:.0f} s" for step, spent in step_seconds().items())
+        decoded = data.copies(data.photos()).facts.images_decoded
         print(
-            f"{count:,} images to the audit: {seconds:.1f} s, {megabytes:.0f} MB, "
-            f"{data.copies(data.masks()).facts.images_decoded:,} decoded",
+            f"{count:,} images to the audit: {seconds:.1f} s, {megabytes:.0f} MB, {decoded:,} decoded; {steps}",
             flush=True,
         )
 

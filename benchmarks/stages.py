@@ -4,18 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 
-import dagster as dg
 import pandas as pd
 
-from benchmarks.common import SCRIPTS, materialise, measured, project
+from benchmarks.common import SCRIPTS, materialise, measured, project, step_seconds
 from detection_assets.formats import demo
-
-
-def step_seconds():
-    """Of the latest run."""
-    with dg.DagsterInstance.get() as instance:
-        steps = instance.get_run_step_stats(instance.get_runs()[0].run_id)
-    return {step.step_key.rpartition("__")[2]: step.end_time - step.start_time for step in steps}
 
 
 def timings(folder, count):

@@ -1,6 +1,5 @@
 """The `detection-assets` command. Each imports its work when called, so that `--help` is instant."""
 
-import gc
 import io
 import sys
 from contextlib import AbstractContextManager
@@ -13,7 +12,7 @@ from typer import Argument, Option
 
 from detection_assets import bars
 from detection_assets.errors import UserError, require_extra
-from detection_assets.exiting import exit_quickly
+from detection_assets.garbage import collect_rarely
 from detection_assets.logs import console_logger, forwarding
 from detection_assets.store.buckets import as_place
 
@@ -323,8 +322,7 @@ def worker(
 
 
 def main() -> None:
-    gc.set_threshold(1_000_000)  # label files make millions of objects, and none of them is garbage
-    exit_quickly()
+    collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name must not crash a terminal that lacks its letters
     try:

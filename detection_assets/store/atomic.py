@@ -1,10 +1,10 @@
 """Writes that are seen whole or not at all."""
 
 import errno
-import hashlib
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +13,7 @@ from detection_assets.errors import TransientError
 
 DRAFT_PREFIX = ".draft-"
 
-_CHECKSUM_BYTES = 32
+_CHECKSUM_BYTES = 4
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def copy_file(source: Path, target: Path) -> None:
 def write_checked(target: Path, content: bytes) -> None:
     """Write a file that starts with its own checksum."""
     with publishing(target) as draft, draft.open("wb") as file:
-        file.write(hashlib.sha256(content).digest())
+        file.write(_checksum(content))
         file.write(content)
 
 
@@ -70,7 +70,11 @@ def read_checked(path: Path) -> bytes | None:
     with path.open("rb") as file:
         checksum = file.read(_CHECKSUM_BYTES)
         content = file.read()
-    return content if hashlib.sha256(content).digest() == checksum else None
+    return content if checksum == _checksum(content) else None
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
 
 
 def discard(path: Path) -> None:

@@ -59,10 +59,9 @@ def unchanged(paths: Sequence[str], hashes: Iterable[str]) -> Iterator[None]:
     """Fail unless the files have these hashes throughout the block, for code that opens them by path."""
 
     def check_all() -> None:
-        with reading("a file"):
-            for path, listed, present in zip(paths, hashes, in_threads(_read_hash, paths), strict=True):
-                if present != listed:
-                    raise _changed(path)
+        for path, listed, present in zip(paths, hashes, in_threads(_hash_now, paths), strict=True):
+            if present != listed:
+                raise _changed(path)
         for row in np.flatnonzero(_stamps(paths) != stamps).tolist():
             raise _changed(paths[row])
 
@@ -83,16 +82,12 @@ def file_hash(path: str) -> str:
 def content_hashes(memo: Path, paths: Sequence[str]) -> list[str]:
     """Each file's hash, remembered in `memo` between processes by the same rule."""
 
-    def hash_new(rows: list[int]) -> list[str]:
-        with reading("a file"):
-            return in_threads(_read_hash, [paths[row] for row in rows])
-
     def keys() -> Iterator[str]:
         now = time.time_ns()
         with reading("a file"):
             yield from (f"{_settled_stamp(path, now)} {path}" for path in paths)
 
-    return Memo(memo, str).results(hash_new, keys())
+    return Memo(memo, str).results(lambda rows: in_threads(_hash_now, [paths[row] for row in rows]), keys())
 
 
 def _changed(path: str) -> TransientError:
@@ -118,6 +113,11 @@ def _settled_stamp(path: str, now: int) -> str:
 @lru_cache(maxsize=4096)
 def _remembered_hash(path: str, stamp: str) -> str:
     return _read_hash(path)
+
+
+def _hash_now(path: str) -> str:
+    with reading(path):
+        return _read_hash(path)
 
 
 def _read_hash(path: str) -> str:

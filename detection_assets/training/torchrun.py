@@ -16,7 +16,7 @@ from torch import distributed
 
 from detection_assets.cores import usable_cores
 from detection_assets.errors import UserError
-from detection_assets.exiting import exit_quickly
+from detection_assets.garbage import collect_rarely
 from detection_assets.logs import console_logger, forwarding
 from detection_assets.store.atomic import explaining_full_disk
 from detection_assets.store.stage import RankChannel
@@ -59,7 +59,7 @@ def fit_on_ranks(
 
 def run_rank(log: logging.Logger) -> None:
     """Rank 0 reports to `log`, and the others are silent."""
-    exit_quickly()
+    collect_rarely()
     private = Path(sys.argv[1])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     job, folder, epochs_table = pickle.loads((private / "job").read_bytes())  # written by `fit_on_ranks`, just now

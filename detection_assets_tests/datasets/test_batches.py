@@ -16,7 +16,7 @@ from detection_assets.stages import copies
 from detection_assets_tests.support import picture, read, run_data, voc_image, write, write_project
 
 
-def coco(folder, annotations, names=("cat", "dog", "crowded")):
+def coco(folder, annotations, names=("cat", "dog", "flock")):
     images = [{"id": key, "file_name": picture(folder / f"{key}.png").name} for key in range(14)]
     categories = [{"id": key, "name": name} for key, name in enumerate(names)]
     write(folder / "labels.json", json.dumps({"images": images, "categories": categories, "annotations": annotations}))

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 from unittest import mock
 
@@ -121,9 +122,10 @@ def test_a_read_error_is_not_recorded_as_a_fault_of_the_labels(tmp_path):
     labels = voc_image(tmp_path / "data", "a")
     data = write_project(tmp_path, path="data")
     data.files()
-    failing = mock.patch(
-        "detection_assets.datasets.text.open", side_effect=OSError(errno.EIO, "Input/output error"), create=True
+    system = mock.Mock(
+        wraps=os, O_RDONLY=os.O_RDONLY, read=mock.Mock(side_effect=OSError(errno.EIO, "Input/output error"))
     )
+    failing = mock.patch("detection_assets.datasets.text.os", system)
     with failing, pytest.raises(TransientError, match=f"{labels} cannot be read: Input/output error"):
         data.annotations()
     assert data.masks().facts.objects == 1
