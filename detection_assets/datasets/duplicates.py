@@ -25,6 +25,7 @@ _BANDS = 12
 _BAND_BITS = 16
 _NEIGHBOURS = 6
 
+_QUERIES = 50_000  # of outlines, at once
 _OUTLINE_RADIUS = 0.1  # copies' outlines lie well within this
 _ENCODING_NOISE = 3  # the grey levels by which re-encoding moves a signature
 
@@ -237,12 +238,18 @@ def _outline_neighbours(queries: np.ndarray, among: np.ndarray, count: int) -> n
     """Pairs of each query and up to `count` outlines that are nearly its own."""
     from scipy.spatial import KDTree
 
-    # The search is approximate. It is sure to find what lies within a third of the radius, as copies do.
-    distances, nearest = KDTree(among).query(
-        queries, count, eps=2, distance_upper_bound=_OUTLINE_RADIUS, workers=usable_cores()
-    )
-    rows, ranks = np.nonzero(np.isfinite(distances))
-    return np.stack([rows, nearest[rows, ranks]], axis=1)
+    tree = KDTree(among)
+    order = tree.indices if queries is among else np.arange(len(queries))  # neighbours in turn share the cache
+    pairs = [np.zeros((0, 2), np.int64)]
+    for start in range(0, len(order), _QUERIES):
+        own = order[start : start + _QUERIES]
+        # The search is approximate. It is sure to find what lies within a third of the radius, as copies do.
+        distances, nearest = tree.query(
+            queries[own], count, eps=2, distance_upper_bound=_OUTLINE_RADIUS, workers=usable_cores()
+        )
+        rows, ranks = np.nonzero(np.isfinite(distances))
+        pairs.append(np.stack([own[rows], nearest[rows, ranks]], axis=1))
+    return np.concatenate(pairs)
 
 
 def _unpacked(signatures: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:

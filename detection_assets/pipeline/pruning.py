@@ -7,7 +7,7 @@ from detection_assets.errors import DamagedError
 from detection_assets.pipeline.dataset import DatasetPipeline
 from detection_assets.pipeline.sources import SOURCE_PREFIX, mirror_of
 from detection_assets.stages.training import TargetFacts
-from detection_assets.store.atomic import DRAFT_PREFIX, discard, withdraw
+from detection_assets.store.atomic import DRAFT_PREFIX, discard, subfolders, withdraw
 from detection_assets.training.image_cache import SHARDS, prune_shards
 
 _DRAFT_LIFE_SECONDS = 86_400
@@ -35,7 +35,9 @@ def prune(dataset: DatasetPipeline) -> int:
 
     # Killed runs leave drafts. Another dataset's run may be writing the catalog, so only old ones go.
     root = dataset.store.root
-    for folder in (root, *(root / area / dataset.name for area in ("cache", "state", "reports"))):
+    areas = [root / area / dataset.name for area in ("cache", "state", "reports")]
+    memo_folders = [folder for source in dataset.sources for folder in subfolders(source.cache.memos)]
+    for folder in (root, *areas, *memo_folders):
         for draft in folder.glob(f"{DRAFT_PREFIX}*"):
             if time.time() - draft.stat().st_mtime > _DRAFT_LIFE_SECONDS:
                 discard(draft)
