@@ -73,6 +73,8 @@ class Proxy:
         proxy = self
 
         class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"  # an upload waits for its `100 Continue`
+
             def forward(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 proxy.requests.append((self.command, self.path))
@@ -88,6 +90,7 @@ class Proxy:
                 for name, value in response.getheaders():
                     if name.lower() != "transfer-encoding":
                         self.send_header(name, value)
+                self.send_header("Connection", "close")
                 self.end_headers()
                 self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
                 upstream.close()
