@@ -9,7 +9,6 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
 from detection_assets.datasets.class_names import kept_among
-from detection_assets.store.tables import positions
 
 LabelIds = dict[str, int | str | None]  # every name in order, with the id that the labels give it, if any
 
@@ -55,7 +54,8 @@ class Dataset:
         return not (self.instances.is_crowd | self.instances.is_difficult).all()
 
     def of_images(self, images: pd.DataFrame) -> Self:
-        instances = self.instances[positions(self.instances.image_id, images.image_id) >= 0]
+        # `isin` is many times slower with a long list of texts.
+        instances = self.instances[pd.Index(images.image_id.unique()).get_indexer(self.instances.image_id) >= 0]
         return replace(self, images=images.reset_index(drop=True), instances=instances.reset_index(drop=True))
 
     def of_classes(self, names: Collection[str]) -> Self:

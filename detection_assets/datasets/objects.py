@@ -16,10 +16,10 @@ from detection_assets.store import tables
 
 
 def read_objects(path: Path, images: pd.DataFrame, classes: Collection[str]) -> pd.DataFrame:
-    """For each row of a table of `INSTANCES`, 14 bytes or so:
+    """A table of `INSTANCES` in about 14 bytes a row.
 
-    its `image`, as a position in `images`; its `class_name`, as a category; the geometric mean `side` of its box,
-    in pixels; and whether it `is_scored`.
+    `image` is a position in `images`, `class_name` is a category, and `side` is the box's geometric mean side.
+    An object `is_scored` unless it is a crowd or difficult.
     """
     names = sorted(classes)
     count = tables.count_rows(path)

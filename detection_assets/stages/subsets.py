@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import pandas as pd
-import pyarrow as pa
 
 from detection_assets.datasets.audit import Census
 from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
@@ -163,9 +162,7 @@ def _without_names(dataset: Dataset, used: _UsedNames) -> Dataset:
     unused = [*_ORIGINS, "unknown_classes"] if dataset.images.unknown_classes.isna().all() else _ORIGINS
     images = dataset.images.drop(columns=unused).sort_values("content_hash", kind="stable", ignore_index=True)
     repeats = images.index.to_series() - tables.positions(images.content_hash, images.content_hash)
-    new_ids = (
-        images.content_hash + "-" + repeats.astype("int64[pyarrow]").astype(pd.ArrowDtype(pa.string())).astype(str)
-    )
+    new_ids = images.content_hash + "-" + repeats.astype(str)
     rows = tables.positions(dataset.instances.image_id, images.image_id)
     instances = dataset.instances.assign(image_id=new_ids.array.take(rows))
     return Dataset(

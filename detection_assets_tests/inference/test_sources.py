@@ -159,6 +159,7 @@ def test_serving_imports_neither_torch_nor_dagster(model, shapes):
     script = (
         "import sys, detection_assets as da\n"
         "assert not {'pandas', 'numpy'} & set(sys.modules)\n"
+        "sys.modules['pyarrow'] = None\n"  # which a serving environment lacks
         "assert len(da.load(sys.argv[1]).predict(sys.argv[2], min_score=0))\n"
         "assert not {'torch', 'dagster', 'scipy', 'duckdb'} & set(sys.modules)"
     )
