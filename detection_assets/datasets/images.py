@@ -202,7 +202,7 @@ def inspect_image(file: ImageFile, *, whole: bool = True) -> ImageHeader:
 
 
 def _plain_jpeg_header(path: str) -> ImageHeader | None:
-    """Of a whole JPEG that has no metadata, in a fifth of Pillow's time. None for any other file."""
+    """Of a whole JPEG that has no metadata, more quickly than Pillow reads it. None for any other file."""
     with reading(path), open(path, "rb", buffering=0) as file:
         head = file.read(4096)
         if head[:2] != b"\xff\xd8" or os.pread(file.fileno(), 2, file.seek(-2, io.SEEK_END)) != b"\xff\xd9":

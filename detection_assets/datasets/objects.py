@@ -82,6 +82,6 @@ def _as_bytes(column: pa.Array) -> pa.Array:
         column = pc.binary_join(column, "\x1f")
     elif pa.types.is_floating(column.type):
         column = column.view(pa.binary(8))
-    return (
-        column.cast(pa.string() if pa.types.is_boolean(column.type) else pa.binary()).cast(pa.binary()).fill_null(b"")
-    )
+    elif pa.types.is_boolean(column.type):
+        column = column.cast(pa.string())
+    return column.cast(pa.binary()).fill_null(b"")

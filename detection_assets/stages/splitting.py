@@ -111,13 +111,11 @@ class AssignSplits(Stage[SplitFacts]):
         return [*problems.file.unique(), *lost.image_id.dropna(), *lost.path.dropna()]
 
     def _likenesses(self) -> Likenesses:
-        links = _table(self.remembered.links, tables.LINKS)
+        links = self.remembered.links
         return Likenesses(
             undecodable=self.decoded.copies.facts.undecodable,
             pairs=self.decoded.copies.table("pairs"),
-            picture_of=connected_components(
-                list(zip(links.content_hash.tolist(), links.same_as.tolist(), strict=True))
-            ),
+            picture_of=connected_components(tables.read_state_rows(links.path, links.read_bytes()) if links else []),
             group_keys=_table(self.remembered.group_keys, tables.GROUP_KEYS),
         )
 
