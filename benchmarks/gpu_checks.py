@@ -135,12 +135,12 @@ def freed_memory(folder):
 def muon_under_tf32(folder):
     """On gradients of low rank, as real ones are."""
     gradients = torch.randn(4, 64, 8) @ torch.randn(4, 8, 576) + 1e-3 * torch.randn(4, 64, 576)
-    expected = orthogonalise(gradients.double())
+    [expected] = orthogonalise([gradients.double()], [1])
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
         guarded, unguarded = (
-            ((function(gradients.cuda()).cpu() - expected).norm() / expected.norm()).item()
+            ((function([gradients.cuda()], [1])[0].cpu() - expected).norm() / expected.norm()).item()
             for function in (orthogonalise, orthogonalise.__wrapped__)
         )
     finally:

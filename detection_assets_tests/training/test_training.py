@@ -104,19 +104,22 @@ def test_a_warm_start_follows_added_and_reordered_classes(tmp_path, kind, name, 
 
 def test_orthogonalising_evens_out_singular_values():
     torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalise(torch.randn(2, 40, 8) * torch.logspace(0, 1.5, 8)))
+    values = torch.linalg.svdvals(orthogonalise([torch.randn(2, 40, 8) * torch.logspace(0, 1.5, 8)], [1])[0])
     assert 0.6 < values.min() < values.max() < 1.25
 
 
-@pytest.mark.parametrize("shape", [(16, 144), (96, 32)])
-def test_orthogonalising_equals_the_published_iteration(shape):
+def test_orthogonalising_equals_the_published_iteration():
     torch.manual_seed(0)
-    matrix = torch.randn(shape[0], 4) @ torch.randn(4, shape[1]) + 0.01 * torch.randn(shape)  # nearly of low rank
-    expected = matrix.double() / matrix.norm()
-    for _ in range(5):
-        gram = expected @ expected.T
-        expected = 3.4445 * expected + (-4.7750 * gram + 2.0315 * gram @ gram) @ expected
-    assert torch.allclose(orthogonalise(matrix[None])[0], expected.float(), atol=5e-3)
+    shapes = [(2, 16, 144), (1, 96, 32), (3, 48, 16)]  # the first and the last have Gram matrices of one size
+    batches = [torch.randn(n, rows, 4) @ torch.randn(n, 4, columns) for n, rows, columns in shapes]
+    batches = [batch + 0.01 * torch.randn_like(batch) for batch in batches]  # nearly of low rank
+    sizes = [1, 2, 0.5]
+    for batch, size, result in zip(batches, sizes, orthogonalise(batches, sizes), strict=True):
+        expected = batch.double() / torch.linalg.matrix_norm(batch, keepdim=True)
+        for _ in range(5):
+            gram = expected @ expected.mT
+            expected = 3.4445 * expected + (-4.7750 * gram + 2.0315 * gram @ gram) @ expected
+        assert torch.allclose(result / size, expected.float(), atol=5e-3)
 
 
 @pytest.mark.parametrize(
