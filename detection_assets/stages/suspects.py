@@ -32,6 +32,7 @@ class DetectEverywhere(Stage[Facts]):
 
     def run(self, work: Workspace) -> Facts:
         images = pd.concat(subset.images() for subset in self.subsets).drop_duplicates("content_hash")
+        images = images.sort_values(["width", "height"], kind="stable")  # only like shapes share a batch
         with self.model.predictor(work.placement.device, boxes_only=True) as predictor:
             found = predictor.predict_listed(
                 images.assign(image_id=images.content_hash), min_score=self.score_thresholds

@@ -31,6 +31,7 @@ from detection_assets.store.stage import Facts, Stage, Workspace
 SUBMISSION_FILE = "submission.csv"
 _MOST_CANDIDATES = 10_000  # the least certain photos, which are put in a varied order
 _MOST_LABELLED = 5_000  # that they are compared with
+_FAINT = 0.25  # of its class's threshold: a detection below this adds little to a photo's uncertainty
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class _Detection(NamedTuple):
 class Suggest(Stage[SuggestionFacts]):
     """A bundle's detections, and the pictures that are not labelled yet, the most useful first."""
 
-    revision = 2
+    revision = 3
 
     bundle: Bundle
     images: pd.DataFrame  # `image_id`, `path` and `content_hash`
@@ -111,7 +112,7 @@ class Suggest(Stage[SuggestionFacts]):
         if readable.empty:
             raise UserError(f"No unlabelled image can be read, such as {images.path.iloc[0]}: {images.fault.iloc[0]}.")
         memo = Memo(work.memos / "unlabelled_detections", list[_Detection])
-        weights = fingerprint(self.bundle.model.identity())
+        weights = fingerprint(self.bundle.model.identity(), self._min_scores())
         keys = [f"{weights} {content_hash}" for content_hash in readable.content_hash]
         by_key = memo.map_batch(self._predict, dict(zip(keys, image_files(readable), strict=True)))
         rows = [(image_id, *row) for image_id, key in zip(readable.image_id, keys, strict=True) for row in by_key[key]]
@@ -158,9 +159,14 @@ class Suggest(Stage[SuggestionFacts]):
         copies = ours.hashes.iloc[[match.first for match in compress(matches, confirmed)]]
         return {*labelled.content_hash.tolist(), *copies.tolist()}
 
+    def _min_scores(self) -> dict[str, float]:
+        """The masks of faint detections would take most of the time."""
+        share = _FAINT if self.bundle.model.card.masks else 0
+        return {name: share * threshold for name, threshold in self.bundle.calibration.score_thresholds.items()}
+
     def _predict(self, files: list[ImageFile]) -> list[list[_Detection]]:
         images = pd.DataFrame(files).assign(image_id=[str(position) for position in range(len(files))])
-        table = Predictor(self.bundle.folder).predict_listed(images, min_score=0)
+        table = Predictor(self.bundle.folder).predict_listed(images, min_score=self._min_scores())
         table["rle"] = table.rle.astype(object).where(table.rle.notna(), None)
         by_image: list[list[_Detection]] = [[] for _ in files]
         for image_id, *values in table[["image_id", *_Detection._fields]].itertuples(index=False):
