@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import measured, prepare, project, timed
-from benchmarks.gpu_checks import CHECKS, agreement
+from benchmarks.gpu_checks import CHECKS, USUAL_CHECKS, agreement
 from detection_assets.evaluation.scoring import look_up
 from detection_assets.formats.registry import write_dataset
 from detection_assets.inference.devices import choose_hardware, keep_freed_memory
@@ -116,7 +116,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=json.loads, default={"format": "demo"}, help="a dataset's entry, as JSON")
     parser.add_argument("--models", type=json.loads, default=MODELS, help="its models, as JSON")
-    parser.add_argument("--checks", nargs="*", choices=CHECKS, default=CHECKS if torch.cuda.is_available() else ())
+    parser.add_argument(
+        "--checks", nargs="*", choices=CHECKS, default=USUAL_CHECKS if torch.cuda.is_available() else ()
+    )
     parser.add_argument("--peer-python", help="an interpreter with Ultralytics, to time beside the first model")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

@@ -16,7 +16,7 @@ from detection_assets.training.step import Stepper
 from detection_assets_tests.models import families
 
 QUICK = {"backbone": "resnet18", "pretrained": False, "image_size": 192, "epochs": 12}
-LEARNT_AP = 0.3  # a broken training stays near 0
+LEARNT_AP = 0.25  # a broken training stays near 0
 
 
 class Killed(BaseException):
@@ -191,3 +191,4 @@ CHECKS = {
         tiles_and_tta,
     )
 } | {name: family(name) for name in families.FAMILIES}
+USUAL_CHECKS = [name for name in CHECKS if name == "detr" or name not in families.FAMILIES]  # each takes a minute

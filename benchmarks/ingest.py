@@ -48,28 +48,28 @@ def jpeg(random, size, **options):
 
 
 @cache
-def bands():
-    """A JPEG's header, and for each fifth of a 320×240 photo many that can stand there. Restart markers part them."""
+def bands(scale):
+    """A JPEG's header, and for each fifth of a photo many that can stand there. Restart markers part them."""
     random = np.random.default_rng(0)
-    photos = [jpeg(random, (320, 240), quality=40, restart_marker_rows=3) for _ in range(2000)]
+    photos = [jpeg(random, (320 * scale, 240 * scale), quality=40, restart_marker_rows=3 * scale) for _ in range(2000)]
     start = photos[0].index(b"\xff\xda") + 14  # of the pixels
     return photos[0][:start], [re.findall(rb".*?\xff[\xd0-\xd9]", photo[start:], re.DOTALL) for photo in photos]
 
 
-def quick_jpeg(random):
+def quick_jpeg(random, scale):
     """Put together without an encoder, which would take half an hour for a million."""
-    header, photos = bands()
+    header, photos = bands(scale)
     return header + b"".join(photos[photo][band] for band, photo in enumerate(random.integers(len(photos), size=5)))
 
 
-def write_boxes(root, numbers, formats):
-    """Distinct 320×240 photos with seven boxes each."""
+def write_boxes(root, numbers, formats, scale=1):
+    """Distinct 320×240 photos with seven boxes each. Only YOLO's labels fit photos of another `scale`."""
     for name in ("images", "labels", "Annotations", "json"):
         (root / name).mkdir(parents=True, exist_ok=True)
     coco = {"images": [], "annotations": [], "categories": [{"id": key, "name": f"class{key}"} for key in range(20)]}
     for number in numbers:
         random = np.random.default_rng(number)
-        (root / f"images/{number}.jpg").write_bytes(quick_jpeg(random))
+        (root / f"images/{number}.jpg").write_bytes(quick_jpeg(random, scale))
         rows = random.integers([0, 1, 1, 10, 10], [20, 200, 120, 100, 100], (7, 5)).tolist()
         if "yolo" in formats:
             lines = [
@@ -110,7 +110,7 @@ def write_boxes(root, numbers, formats):
         (root / "coco.json").write_text(json.dumps(coco))
 
 
-def formats(folder, peer_python):
+def formats(folder, options):
     shared = ["voc", "yolo", "coco", "labelme"]  # with supervision
     write_boxes(folder / "all", range(20_000), shared)
     dataset, _ = load_dataset(ReadingSettings(path=folder / "all", format="coco"))
@@ -119,7 +119,7 @@ def formats(folder, peer_python):
         if name not in shared:
             write_dataset(dataset, root, name)
         sides = {"ours": (sys.executable, OURS)}
-        sides |= {"supervision": (peer_python, SUPERVISION)} if peer_python and name in shared else {}
+        sides |= {"supervision": (options.peer_python, SUPERVISION)} if options.peer_python and name in shared else {}
         for side, (python, script) in sides.items():
             seconds, objects = measured(python, "-c", script, root, name)[2].split()[-2:]
             print(f"{name}, 20,000 images, {side}: {float(seconds):.2f} s for {objects} objects", flush=True)
@@ -149,18 +149,21 @@ def imaterialist(folder, _):
     print(f"{data.masks().facts.with_masks:,} masks ({sizes}): {seconds:.1f} s, {megabytes:.0f} MB")
 
 
-def growth(folder, _):
-    """It needs 12 GB in the temporary folder."""
-    for before, count in ((0, 100_000), (100_000, 1_000_000), (1_000_000, 1_010_000)):
-        write_boxes(folder / "data", range(before, count), ["yolo"])
-        data = project(folder / str(min(count, 1_000_000)), path=folder / "data")  # the last run reuses its store
-        seconds, megabytes, _ = measured(*materialise("*d/audit"))
-        steps = ", ".join(f"{step} {spent:.0f} s" for step, spent in step_seconds().items())
-        decoded = data.copies(data.photos()).facts.images_decoded
-        print(
-            f"{count:,} images to the audit: {seconds:.1f} s, {megabytes:.0f} MB, {decoded:,} decoded; {steps}",
-            flush=True,
-        )
+def growth(folder, options):
+    """By default it needs 12 GB in the temporary folder."""
+    written = 0
+    for first in options.images:
+        data = project(folder / str(first), path=folder / "data")
+        for count in (first, first + first // 100):
+            write_boxes(folder / "data", range(written, count), ["yolo"], options.scale)
+            written = count
+            seconds, megabytes, _ = measured(*materialise("*d/audit"))
+            steps = ", ".join(f"{step} {spent:.0f} s" for step, spent in step_seconds().items())
+            decoded = data.copies(data.photos()).facts.images_decoded
+            print(
+                f"{count:,} images to the audit: {seconds:.1f} s, {megabytes:.0f} MB, {decoded:,} decoded; {steps}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
@@ -168,7 +171,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     parser.add_argument("--peer-python")
+    parser.add_argument("--images", nargs="+", type=int, default=[100_000, 1_000_000], help="of `growth`, ascending")
+    parser.add_argument("--scale", type=int, default=1, help="of its photos, where 1 is 320×240")
     options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[part](Path(folder), options.peer_python)
+            parts[part](Path(folder), options)

@@ -267,5 +267,7 @@ def _oriented(pictures: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _standardised(grey: np.ndarray, least_contrast: float = 1e-3) -> np.ndarray:
-    contrast = np.maximum(grey.std(axis=(1, 2), keepdims=True), least_contrast)
-    return (grey - grey.mean(axis=(1, 2), keepdims=True)) / contrast
+    centred = grey - grey.mean(axis=(1, 2), keepdims=True)
+    contrast = np.sqrt(np.einsum("nyx,nyx->n", centred, centred)) / _SIDE  # `std` would copy them twice more
+    centred /= np.maximum(contrast, least_contrast)[:, None, None]
+    return centred

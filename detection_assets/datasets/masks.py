@@ -151,7 +151,7 @@ def _decoded(
     frames = label_frames(images)
     tally = Tally()
     parts = Regrouping(_DECODED, scratch)
-    for batch in tables.read_batches(path):
+    for _, batch in tables.read_batches(path):
         instances = decoder(_as_frame(batch).join(frames, on="image", how="inner"))
         tally.add(instances)
         parts.add(_as_table(instances, _DECODED), part_of[instances.image])

@@ -28,9 +28,7 @@ def read_objects(path: Path, images: pd.DataFrame, classes: Collection[str]) -> 
     scored = np.empty(count, bool)
     ids = [pa.array([], pa.string())]
     lengths = [np.zeros(0, int)]
-    start = 0
-    for batch in tables.read_batches(path, ["image_id", "class_name", *XYXY, "is_crowd", "is_difficult"]):
-        rows = slice(start, start := start + len(batch))
+    for rows, batch in tables.read_batches(path, ["image_id", "class_name", *XYXY, "is_crowd", "is_difficult"]):
         codes[rows] = tables.positions(batch["class_name"], names)
         sides[rows] = np.sqrt(box_area(np.column_stack([batch[name] for name in XYXY])))
         scored[rows] = pc.invert(pc.or_(batch["is_crowd"], batch["is_difficult"]))
@@ -58,20 +56,17 @@ def object_digests(path: Path, objects: pd.DataFrame, image_count: int) -> pd.ap
 def attributes_of(path: Path, chosen: np.ndarray) -> set[str]:
     """Of the rows that are `chosen`."""
     names: set[str] = set()
-    start = 0
-    for batch in tables.read_batches(path, ["attributes"]):
-        rows = slice(start, start := start + len(batch))
+    for rows, batch in tables.read_batches(path, ["attributes"]):
         names.update(pc.list_flatten(batch["attributes"].filter(chosen[rows])).unique().to_pylist())
     return names
 
 
 def _contents(path: Path, images: np.ndarray) -> Iterator[tuple[int, bytes]]:
     """Each image with its objects' bytes. One that spans two batches comes twice."""
-    start = 0
-    for batch in tables.read_batches(path, tables.INSTANCES.names[1:]):
-        own = images[start : (start := start + len(batch))]
-        rows = pc.binary_join_element_wise(*map(_as_bytes, batch.columns), b"\0")
-        _, offsets, content = (buffer and buffer.to_pybytes() for buffer in rows.buffers())
+    for rows, batch in tables.read_batches(path, tables.INSTANCES.names[1:]):
+        own = images[rows]
+        joined = pc.binary_join_element_wise(*map(_as_bytes, batch.columns), b"\0")
+        _, offsets, content = (buffer and buffer.to_pybytes() for buffer in joined.buffers())
         firsts = np.flatnonzero(np.diff(own, prepend=-1))
         bounds = np.frombuffer(offsets, np.int32)[[*firsts, len(own)]].tolist()
         yield from zip(own[firsts].tolist(), map(content.__getitem__, map(slice, bounds, bounds[1:])), strict=True)

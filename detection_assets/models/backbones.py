@@ -19,6 +19,7 @@ from detection_assets.models.backbone_settings import BackboneSettings, Backbone
 
 FROZEN_STRIDE = 4
 BACKBONE_RATE = 0.12  # of the learning rate, where the backbone is pretrained
+FREE_RMS = 10  # of a feature map, up to which it adds no loss
 
 # timm warns that the classifier's weights go unused, as they always do here.
 logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
@@ -132,6 +133,7 @@ class Backbone(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(config.mean if config else [0.5] * 3).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(config.std if config else [0.25] * 3).view(1, 3, 1, 1))
         self.keeps_statistics = spec.pretrained
+        self._may_grow = spec.pretrained and any(isinstance(layer, nn.BatchNorm2d) for layer in body.modules())
         if spec.pretrained and reductions[0] <= FROZEN_STRIDE:
             self._freeze_through(nearest(FROZEN_STRIDE))
 
@@ -148,6 +150,17 @@ class Backbone(nn.Module):
         super().train(mode)
         self.body.train(mode and not self.keeps_statistics)  # small batches would only blur pretrained statistics
         return self
+
+    def losses(self, maps: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Keeps its `maps` small. With frozen statistics nothing else does: the next norm hides any scale.
+
+        Where they grow a millionfold, the loss still falls, but the averaged weights detect nothing.
+        """
+        if not self._may_grow:
+            return {}
+        mean_squares = torch.stack([each.float().square().mean() for each in maps])
+        log_excess = (mean_squares / FREE_RMS**2).clamp(min=1).log() / 2
+        return {"scale": log_excess.square().sum()}
 
     def forward(self, images: Tensor) -> list[Tensor]:
         height, width = images.shape[-2:]

@@ -181,6 +181,10 @@ class Detector(nn.Module, ABC, Generic[SettingsT]):
         """Whether its masks' extents should replace its boxes, if they are better on val."""
         return False
 
+    def pretrained_backbone(self) -> list[Tensor]:
+        """Its parameters, which the schedule holds back: at first under a time budget, and in a long training."""
+        return []
+
     def rate_shares(self) -> dict[Tensor, float]:
         """The parameters that learn at other than the full rate."""
         return {}

@@ -114,11 +114,7 @@ def read_table(path: Path | str, columns: list[str] | None = None) -> pd.DataFra
 def read_rows(path: Path, column: str, values: Any, columns: list[str] | None = None) -> pd.DataFrame:
     """The rows whose `column` is one of `values`, without ever holding the others."""
     wanted = positions(pq.ParquetFile(path).read([column])[column], values) >= 0
-    pieces = []
-    start = 0
-    for batch in read_batches(path, columns):
-        pieces.append(batch.filter(wanted[start : start + len(batch)]))
-        start += len(batch)
+    pieces = [batch.filter(wanted[rows]) for rows, batch in read_batches(path, columns)]
     schema = pq.ParquetFile(path).schema_arrow
     table = pa.Table.from_batches(pieces, pa.schema(map(schema.field, columns or schema.names)))
     return table.combine_chunks().to_pandas()
@@ -128,11 +124,14 @@ def count_rows(path: Path) -> int:
     return pq.read_metadata(path).num_rows
 
 
-def read_batches(path: Path, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """A table that may be too large to hold."""
+def read_batches(path: Path, columns: list[str] | None = None) -> Iterator[tuple[slice, pa.RecordBatch]]:
+    """A table that may be too large to hold, with the rows that each batch is of it."""
     file = pq.ParquetFile(path)
+    start = 0
     for group in range(file.num_row_groups):  # left to itself, Arrow reads ahead without a limit
-        yield from file.read_row_group(group, columns, use_threads=False).to_batches()
+        for batch in file.read_row_group(group, columns, use_threads=False).to_batches():
+            yield slice(start, start + len(batch)), batch
+            start += len(batch)
 
 
 def positions(values: Any, among: Any) -> np.ndarray:

@@ -61,11 +61,12 @@ def train(
     checkpoint: Path | None = None,
     spent: float = 0.0,
     effort: float = 1.0,
+    is_cold: bool = True,
 ) -> Trained:
     """Train for the settings' budget, of which `spent` seconds went on setting up.
 
     An existing `checkpoint` is resumed. `validate` gives a detector's AP, by which the best epoch is kept.
-    `effort` scales the budget and the learning rate.
+    `effort` scales the budget and the learning rate. `is_cold` says that it inherits from no model.
     """
     keep_freed_memory()
     called = time.monotonic()
@@ -90,13 +91,16 @@ def train(
     share = share_done()
     zooms = "zoom" in settings.augment
     resizing = detector.progressive_resizing and effort > 0.5  # a short warm start has no time to grow again
+    hurried = is_cold and not steps and hardware.device.type == "cpu"  # a GPU is past its head start in a second
     total = steps // feed.steps_an_epoch if steps else round(60 * (settings.minutes or 0) * effort)
     with bar("Training, epochs" if steps else "Training, seconds", total) as update:
         while not state.finished:
             torch.manual_seed(
                 int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0])
             )
-            schedule = schedule_at(train_set, share, state.step, len(state.epochs), zooms=zooms, resizing=resizing)
+            schedule = schedule_at(
+                train_set, share, state.step, len(state.epochs), zooms=zooms, resizing=resizing, hurried=hurried
+            )
             results.append(stepper(feed[state.step], schedule))
             state.step += 1
             share = share_done()

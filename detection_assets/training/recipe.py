@@ -101,6 +101,7 @@ def fit(job: TrainJob, folder: Path, progress: Progress) -> TrainingSummary:
             checkpoint=job.checkpoint,
             spent=time.monotonic() - started,
             effort=effort,
+            is_cold=not job.start,
         )
         if detector.may_refine_boxes:
             eval_set = predict_val(trained.detector, boxes_only=False, images=_REFINING_IMAGES)

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Collection
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +75,7 @@ class Stepper:
         self._loss_scale = torch.full((), _FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=hardware.device)
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
         self._frozen = {name for name, parameter in detector.named_parameters() if not parameter.requires_grad}
+        self._backbone = [parameter for parameter in detector.pretrained_backbone() if parameter.requires_grad]
         self.optimisers = self._make_optimisers()
         self._averages = self._moving(self.averaged)
         self._currents = self._moving(detector)
@@ -89,14 +91,15 @@ class Stepper:
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
         shares = self.detector.rate_shares()
+        backbone = set(self._backbone)
 
         def groups(parameters: list[Tensor]) -> list[dict[str, Any]]:
             by_share = defaultdict(list)
             for parameter in parameters:
-                by_share[shares.get(parameter, 1.0)].append(parameter)
+                by_share[shares.get(parameter, 1.0), parameter in backbone].append(parameter)
             return [
-                {"params": members, "share": share, "lr": torch.zeros((), device=self.hardware.device)}
-                for share, members in by_share.items()
+                {"params": members, "share": share, "eases": eases, "lr": torch.zeros((), device=self.hardware.device)}
+                for (share, eases), members in by_share.items()
             ]
 
         # Muon takes the dense convolutions; depthwise filters, stems and narrow outputs are not matrices that it suits.
@@ -113,12 +116,15 @@ class Stepper:
         """Learn from a batch."""
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
-                group["lr"].fill_(self._peak_rate * group["share"] * schedule.rate)
+                share = group["share"] * (schedule.backbone_rate if group["eases"] else 1)
+                group["lr"].fill_(self._peak_rate * share * schedule.rate)
         self._mosaic_share.fill_(schedule.mosaic)
         self._average_rate.fill_(schedule.averaging)
         if schedule.canvas != self._canvas:  # a graph has fixed shapes
             self._canvas = schedule.canvas
             self._forget_graph()
+        for parameter in self._backbone:
+            parameter.requires_grad_(schedule.backbone_rate > 0)
         while True:
             try:
                 return self._replay(batch) if self.replays else self._step(batch)
@@ -186,8 +192,7 @@ class Stepper:
         if self._graph is None:
             graph = torch.cuda.CUDAGraph()
             inputs = Batch(*(tensor.clone() for tensor in batch))
-            # PyTorch's own stream for recording stays on the first GPU that the process recorded on.
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.hardware.device)):
+            with torch.cuda.graph(graph, stream=_recording_stream(self.hardware.device)):
                 self._graph = graph, inputs, self._step(inputs)
         graph, inputs, result = self._graph
         for held, tensor in zip(inputs, batch, strict=True):
@@ -249,6 +254,12 @@ class Stepper:
 
     def _models(self) -> dict[str, Detector]:
         return {"raw": self.detector, "averaged": self.averaged}
+
+
+@cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch's own stays on the first GPU that it recorded on. Each new one would keep cuBLAS's workspace for good."""
+    return torch.cuda.Stream(device)
 
 
 def _statistics(model: Detector) -> list[Tensor]:

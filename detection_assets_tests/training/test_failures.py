@@ -1,6 +1,7 @@
 """A training that goes wrong must recover, or else say so."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -108,3 +109,16 @@ def test_every_average_goes_on_moving_after_a_validation(tmp_path, shapes, monke
     first, second = snapshots
     assert len(first) > 10
     assert [name for name in first if torch.equal(first[name], second[name])] == []
+
+
+@pytest.mark.parametrize("kind", ["grid", "yolo_v1"])
+def test_a_backbone_whose_maps_have_grown_is_pulled_back(kind):
+    torch.manual_seed(0)
+    detector = detector_class(kind)(card(kind, pretrained=True))
+    maps = [torch.full((1, 2, 3, 3), value) for value in (9.0, -10 * math.e, 10 * math.e**2)]
+    assert detector.backbone.losses(maps) == {"scale": pytest.approx(0 + 1 + 4)}
+    *_, norm = (layer for layer in detector.backbone.modules() if isinstance(layer, torch.nn.BatchNorm2d))
+    norm.weight.data.fill_(1e4)
+    stepper = Stepper(detector, choose_hardware("cpu", "float32"), 1e-2, ())
+    first, *_, last = (stepper(batch([[[8, 8, 40, 40]]] * 2), SCHEDULE).losses["scale"] for _ in range(10))
+    assert 0 < last < 0.9 * first

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from detection_assets.evaluation import coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.evaluation.scoring import look_up
+from detection_assets.inference.devices import choose_hardware
 from detection_assets.inference.predictor import Predictor
 from detection_assets.inference.torch_engine import save_tensors
 from detection_assets.models.design import design_card
@@ -22,8 +23,9 @@ from detection_assets.training.muon import orthogonalise
 from detection_assets.training.progress import Progress
 from detection_assets.training.recipe import TrainJob, fit, inherit, warm_effort
 from detection_assets.training.schedule import schedule_at
+from detection_assets.training.step import Stepper
 from detection_assets.training.train_set import write_train_set
-from detection_assets_tests.models.builders import card
+from detection_assets_tests.models.builders import batch, card
 from detection_assets_tests.support import Killed, current, read, stages_for
 
 
@@ -70,6 +72,30 @@ def test_even_a_budget_that_is_already_spent_gives_a_model(tmp_path, shapes):
     assert stages_for(tmp_path, shapes, epochs=None, minutes=1e-5).model().provenance.training.epochs == 1
 
 
+@pytest.mark.parametrize(
+    ("settings", "learnt"),
+    [({"epochs": None, "minutes": 1}, [False, False, True]), ({"epochs": 1}, [True, True, True])],
+)
+def test_under_a_time_budget_a_pretrained_backbone_waits(tmp_path, shapes, monkeypatch, settings, learnt):
+    step = Stepper.__call__
+    seen = []
+
+    def watched(stepper, *given):
+        weights = list(stepper.detector.backbone.parameters())
+        before = list(map(torch.clone, weights))
+        result = step(stepper, *given)
+        seen.append(not all(map(torch.equal, before, weights)))
+        if len(seen) == 3:
+            raise Killed
+        return result
+
+    monkeypatch.setattr("detection_assets.training.schedule.HEAD_START", 2)
+    monkeypatch.setattr(Stepper, "__call__", watched)
+    with pytest.raises(Killed):
+        stages_for(tmp_path, shapes, backbone="auto", pretrained=True, device="cpu", **settings).model()
+    assert seen == learnt
+
+
 def test_out_of_memory_halves_the_batch_and_accumulates(tmp_path, shapes, monkeypatch):
     loss, sizes = Grid.losses, []
 
@@ -112,10 +138,10 @@ def test_orthogonalising_equals_the_published_iteration():
     torch.manual_seed(0)
     shapes = [(2, 16, 144), (1, 96, 32), (3, 48, 16)]  # the first and the last have Gram matrices of one size
     batches = [torch.randn(n, rows, 4) @ torch.randn(n, 4, columns) for n, rows, columns in shapes]
-    batches = [batch + 0.01 * torch.randn_like(batch) for batch in batches]  # nearly of low rank
+    batches = [each + 0.01 * torch.randn_like(each) for each in batches]  # nearly of low rank
     sizes = [1, 2, 0.5]
-    for batch, size, result in zip(batches, sizes, orthogonalise(batches, sizes), strict=True):
-        expected = batch.double() / torch.linalg.matrix_norm(batch, keepdim=True)
+    for matrices, size, result in zip(batches, sizes, orthogonalise(batches, sizes), strict=True):
+        expected = matrices.double() / torch.linalg.matrix_norm(matrices, keepdim=True)
         for _ in range(5):
             gram = expected @ expected.mT
             expected = 3.4445 * expected + (-4.7750 * gram + 2.0315 * gram @ gram) @ expected
@@ -130,6 +156,20 @@ def test_images_grow_and_mosaic_comes_and_goes(progress, epoch, canvas, mosaic):
     train_set = SimpleNamespace(card=card(size=416), mean_size=(385, 343))
     now = schedule_at(train_set, progress, 0, epoch, zooms=True, resizing=True)
     assert (now.canvas, now.mosaic) == (canvas, mosaic)
+
+
+@pytest.mark.parametrize(("step", "share"), [(0, 0.12), (199, 0.12), (799, 0.03), (100_000, 0.018)])
+@pytest.mark.parametrize("kind", ["grid", "yolo_v1", "mask_rcnn"])
+def test_a_pretrained_backbones_rate_eases_in_a_long_training(kind, step, share):
+    detector = detector_class(kind)(card(kind, pretrained=True))
+    stepper = Stepper(detector, choose_hardware("cpu", "float32"), 1e-3, ())
+    schedule = schedule_at(SimpleNamespace(card=detector.card), 0.5, step, 0, zooms=False, resizing=False)
+    stepper(batch([[[8, 8, 40, 40]]] * 2), schedule._replace(rate=1))
+    groups = [group for optimiser in stepper.optimisers for group in optimiser.param_groups]
+    rates = {parameter: group["lr"].item() for group in groups for parameter in group["params"]}
+    in_backbone = [rates.pop(parameter) for parameter in detector.backbone.parameters() if parameter.requires_grad]
+    assert in_backbone == pytest.approx([1e-3 * share] * len(in_backbone))
+    assert list(set(rates.values())) == pytest.approx([1e-3])
 
 
 def test_grid_learns_boxes_masks_and_attributes(trained):

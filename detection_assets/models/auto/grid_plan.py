@@ -17,7 +17,7 @@ _FREEZING_EPOCHS = 60  # with fewer, more epochs gain more than a backbone that 
 _SMALL_BATCH_IMAGES = 200
 
 _CPU_SECONDS = 1400  # the default budget
-_GPU_PIXELS = 3e10
+_GPU_PIXELS = 1.5e10
 _PIXELS_A_SECOND = 2.5e6  # of training; they are counted at full size, though it starts smaller
 _FREEZING_GAIN = 1.5  # in speed
 _ENCODING_SHARE = 0.3  # of the time
@@ -47,7 +47,8 @@ class GridPlanner:
         epochs = self._epochs(size, share=1 - _ENCODING_SHARE)
         freezes = self.asked.plan_for == "cpu" and not self.asked.epochs and epochs < _FREEZING_EPOCHS
         choice = "grid on a frozen DINOv2 encoder" + (", with its backbone frozen too" if freezes else "")
-        start = part("Start", choice, reason, size="medium", freeze_backbone=freezes)
+        preset = "large" if self.asked.plan_for == "gpu" else "medium"
+        start = part("Start", choice, reason, size=preset, freeze_backbone=freezes)
         return self._completed(start, size, epochs * _FREEZING_GAIN if freezes else epochs)
 
     def _completed(self, start: Part, size: int, epochs: float) -> list[Part]:

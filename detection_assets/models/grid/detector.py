@@ -43,6 +43,7 @@ class _Outputs(NamedTuple):
     distances: Tensor  # raw, to each side of the box
     cell_features: Tensor
     maps: FeatureMaps
+    backbone_maps: list[Tensor]
 
 
 class Grid(Detector[GridSettings]):
@@ -103,7 +104,7 @@ class Grid(Detector[GridSettings]):
         return self.segmenter(images, detections) if self.segmenter else detections
 
     def losses(self, images: Tensor, targets: Targets) -> Losses:
-        cells, logits, distances, cell_features, maps = self._predict(images, targets.origin)
+        cells, logits, distances, cell_features, maps, backbone_maps = self._predict(images, targets.origin)
         boxes = cells.decode(distances)
         with torch.no_grad():
             matched_idxs, quality = assign(cells, (images.shape[2], images.shape[3]), boxes, logits.sigmoid(), targets)
@@ -121,6 +122,8 @@ class Grid(Detector[GridSettings]):
             "iou": IOU_WEIGHT * ((1 - paired_iou(boxes, gt_boxes)) * quality).sum() / normaliser,
             "distance": DISTANCE_WEIGHT * (distance_errors * quality).sum() / normaliser,
         }
+        if not self.spec.freeze_backbone:
+            losses |= self.backbone.losses(backbone_maps)
         if self.instances:
             # The best cells are sampled most, and with their own boxes, since that is what prediction sees.
             count = min(INSTANCES_AN_IMAGE, quality.shape[1])
@@ -151,6 +154,9 @@ class Grid(Detector[GridSettings]):
     def may_refine_boxes(self) -> bool:
         return self.segmenter is not None
 
+    def pretrained_backbone(self) -> list[Tensor]:
+        return list(self.backbone.parameters()) if self.spec.pretrained else []
+
     def rate_shares(self) -> dict[Tensor, float]:
         projection = self.encoder.projection.parameters() if self.encoder else ()
         return backbone_rate_shares(self.backbone, self.spec) | dict.fromkeys(projection, PROJECTION_RATE)
@@ -159,13 +165,12 @@ class Grid(Detector[GridSettings]):
         return {"head.logits.weight": ClassRows(), "head.logits.bias": ClassRows()}
 
     def _predict(self, images: Tensor, origin: Origin | None = None) -> _Outputs:
-        detail, *features = self.backbone(images)
-        if self.encoder:
-            features = _joined(features, self.encoder(images, origin))
+        detail, *backbone_maps = self.backbone(images)
+        features = _joined(backbone_maps, self.encoder(images, origin)) if self.encoder else backbone_maps
         levels = self.neck(features)
         logits, distances, cell_features = self.head(levels)
         cells = Cells.of(images.shape[2], images.shape[3], images.device)
-        return _Outputs(cells, logits, distances, cell_features, FeatureMaps(detail, levels[0]))
+        return _Outputs(cells, logits, distances, cell_features, FeatureMaps(detail, levels[0]), backbone_maps)
 
 
 def _joined(features: list[Tensor], encoded: Tensor) -> list[Tensor]:

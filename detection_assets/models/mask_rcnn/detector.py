@@ -115,6 +115,9 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
             losses["mask"] = weighted_mean(errors.mean(dim=(1, 2)), has_mask)
         return losses
 
+    def pretrained_backbone(self) -> list[Tensor]:
+        return list(self.backbone.parameters()) if self.spec.pretrained else []
+
     def rate_shares(self) -> dict[Tensor, float]:
         if self.spec.backbone != "coco":
             return backbone_rate_shares(self.backbone, self.spec)

@@ -87,7 +87,7 @@ class YoloV1(Detector[YoloV1Settings]):
     def forward(
         self, images: Tensor, min_scores: Tensor | None = None, *, boxes_only: bool = False
     ) -> Detections[Tensor]:
-        scores, boxes = split(self._predict(images), len(self.card.classes))
+        scores, boxes = split(self.head(self.backbone(images)[0]).float(), len(self.card.classes))
         scores = boxes[..., :1].clamp(0, 1) * scores[..., None, :].clamp(0, 1)
         corners = to_xyxy(squared(boxes)) * self.card.image_size
         return nms.select(corners.flatten(1, 3), scores.flatten(1, 3), self.card.max_detections, min_scores)[0]
@@ -103,7 +103,9 @@ class YoloV1(Detector[YoloV1Settings]):
         if targets.unknown:
             centres = _cell_boxes(self.card.image_size, self.spec.grid_size, images.device).view(1, -1, 2, 2).mean(2)
             unknown = targets.unknown.at(centres).unflatten(1, gt_grid.shape[1:3])
-        return yolo_losses(self._predict(images), gt_grid, num_classes, unknown)
+        maps = self.backbone(images)
+        losses = yolo_losses(self.head(maps[0]).float(), gt_grid, num_classes, unknown)
+        return losses | self.backbone.losses(maps) if isinstance(self.backbone, Backbone) else losses
 
     @staticmethod
     def encode_cells(card: ModelCard, targets: Targets, shape: tuple[int, int]) -> CellTargets:
@@ -112,6 +114,9 @@ class YoloV1(Detector[YoloV1Settings]):
         gt_grid, owners = encode(targets, card.image_size, spec.grid_size, spec.boxes_per_cell, len(card.classes))
         return CellTargets(gt_grid, owners, _cell_boxes(card.image_size, spec.grid_size, gt_grid.device))
 
+    def pretrained_backbone(self) -> list[Tensor]:
+        return list(self.backbone.parameters()) if self.spec.pretrained else []
+
     def rate_shares(self) -> dict[Tensor, float]:
         return backbone_rate_shares(self.backbone, self.spec)
 
@@ -119,6 +124,3 @@ class YoloV1(Detector[YoloV1Settings]):
         if isinstance(self.head, DenseHead):
             return {}
         return {"head.output.weight": ClassRows(), "head.output.bias": ClassRows()}
-
-    def _predict(self, images: Tensor) -> Tensor:
-        return self.head(self.backbone(images)[0]).float()
