@@ -31,30 +31,6 @@ def busy_machine():
         yield
 
 
-def training_step(stages):
-    from detection_assets.inference.devices import choose_hardware, keep_freed_memory
-    from detection_assets.inference.torch_engine import load_detector
-    from detection_assets.training.feed import Feed
-    from detection_assets.training.image_cache import SHARDS
-    from detection_assets.training.schedule import schedule_at
-    from detection_assets.training.step import Stepper
-    from detection_assets.training.train_set import TrainSet
-
-    keep_freed_memory()
-    model = stages.current_model()
-    targets = stages.targets()
-    hardware = choose_hardware("cpu")
-    shards = stages.dataset.cache.memos / SHARDS
-    train_set = TrainSet(model.card, targets.artifact.folder, targets.train.images(), shards)
-    feed = Feed(train_set, 8, hardware.device, seed=0, fixed_shapes=False)
-    stepper = Stepper(
-        load_detector(model.card, model.folder / "weights.safetensors"), hardware, 1e-3, stages.settings.augment
-    )
-    schedule = schedule_at(train_set, 1, 0, 0, zooms=True, resizing=False)
-    steps = itertools.count()
-    return lambda: stepper(feed[next(steps)], schedule)
-
-
 def rate(work, images, seconds):
     started = time.perf_counter()
     calls = 0
@@ -66,12 +42,15 @@ def rate(work, images, seconds):
 
 def serve():
     """Print the images a second of each work that is named. OpenMP reads its settings once, so each has a process."""
+    from benchmarks.steps import Steps  # it imports PyTorch, which must come after `detection_assets`
+
     stages = ModelPipeline(DatasetPipeline.open("d"), "m")
     folder = stages.export().folder
     photos = stages.dataset.dataset().images.path[:32].tolist()
     onnx, pytorch = (Predictor(folder, engine=engine, device="cpu") for engine in ("onnx", "torch"))
+    steps = Steps(stages)
     works = [
-        (training_step(stages), 8),
+        (steps.whole, steps.batch_size),
         (lambda: pytorch.predict(photos[:16]), 16),
         (lambda: onnx.predict(photos[0]), 1),
         (lambda: onnx.predict(photos), len(photos)),
@@ -96,7 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("--spins", nargs="+", default=[os.environ["GOMP_SPINCOUNT"], str(OPENMP_SPINS)])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        model = {"image_size": 320, "epochs": 2}
+        model = {"image_size": 320, "epochs": 2, "device": "cpu"}
         stages = ModelPipeline(prepare(project(Path(scratch), path=real_data() / "bccd", models={"m": model})), "m")
         stages.model()
         stages.export()

@@ -8,9 +8,9 @@ Without `--data`, it uses the synthetic demo.
 import argparse
 import json
 import re
+import statistics
 import sys
 import tempfile
-import time
 import traceback
 from pathlib import Path
 
@@ -18,17 +18,11 @@ import torch
 
 from benchmarks.common import measured, prepare, project, timed
 from benchmarks.gpu_checks import CHECKS, USUAL_CHECKS, agreement
+from benchmarks.steps import Steps
 from detection_assets.evaluation.scoring import look_up
 from detection_assets.formats.registry import write_dataset
-from detection_assets.inference.devices import choose_hardware, keep_freed_memory
 from detection_assets.inference.predictor import Predictor
-from detection_assets.inference.torch_engine import load_detector, place
 from detection_assets.pipeline.model import ModelPipeline
-from detection_assets.training.augment import augment
-from detection_assets.training.feed import Feed
-from detection_assets.training.image_cache import SHARDS
-from detection_assets.training.schedule import schedule_at
-from detection_assets.training.train_set import TrainSet
 
 MODELS = {
     "small": {"size": "small", "epochs": 10},
@@ -38,31 +32,17 @@ MODELS = {
 }
 
 
-def bare_rate(stages, model):
-    """Images a second of the model's forward and backward pass, with its loss, on one fixed batch of the loop's."""
-    card = model.card
-    data = stages.dataset
-    settings = stages.settings
-    hardware = choose_hardware(settings.device, settings.precision)
-    size = model.provenance.training.batch_size
-    targets = stages.targets()
-    train_set = TrainSet(card, targets.artifact.folder, targets.train.images(), data.cache.memos / SHARDS)
-    batch = Feed(train_set, size, hardware.device, seed=0, fixed_shapes=False)[0]
-    canvas = schedule_at(train_set, 1, 0, 0, zooms="zoom" in settings.augment, resizing=False).canvas
-    pixels, targets = augment(batch, settings.augment, torch.zeros((), device=hardware.device), canvas)
-    detector = place(load_detector(card, model.folder / "weights.safetensors"), hardware.device).train()
-    keep_freed_memory()
-    steps = 100 if hardware.device.type == "cuda" else 15
-    for step in range(3 + steps):
-        if step == 3:
-            started = time.perf_counter()
-        detector.zero_grad()
-        with hardware.autocast():
-            loss = sum(detector.losses(pixels, targets).values())
-        loss.backward()
-        if step in (2, 2 + steps):
-            loss.item()
-    return steps * size / (time.perf_counter() - started)
+def training_rates(stages, rounds=16):
+    """Images a second of the whole step and of the bare model. They take turns, because a machine's speed drifts."""
+    steps = Steps(stages)
+    count = 8 if torch.cuda.is_available() else 1  # a turn
+
+    def rate(step):
+        _, seconds = timed(lambda: [step() for _ in range(count)][-1].item())
+        return count * steps.batch_size / seconds
+
+    turns = [(rate(steps.whole), rate(steps.bare)) for _ in range(rounds)]
+    return map(statistics.median, zip(*turns, strict=True))
 
 
 def peer_rate(data, python, size, seconds=20):
@@ -87,8 +67,7 @@ def run(stages):
         }
         print(f"  {split}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None))
     print(f"  recall ceiling {model.provenance.recall_ceiling:.3f}")
-    loop = model.artifact.table("epochs").images_per_second.iloc[-1]  # at full size
-    bare = bare_rate(stages, model)
+    loop, bare = training_rates(stages)
     print(f"  training: {loop:.1f} images/s, {loop / bare:.0%} of the bare model's {bare:.1f}")
     if torch.cuda.is_available():
         images = stages.dataset.dataset().images
