@@ -53,7 +53,7 @@ def test_the_five_terms_by_hand():
 def test_darknet_is_the_papers_network():
     with torch.device("meta"):
         detector = YoloV1(card("yolo_v1", 448, [str(n) for n in range(20)], backbone="darknet"))
-        output = detector._predict(torch.zeros(2, 3, 448, 448))
+        output = detector.head(detector.backbone(torch.zeros(2, 3, 448, 448))[0])
     layers = [type(layer) for layer in detector.modules()]
     assert [layers.count(kind) for kind in (torch.nn.Conv2d, torch.nn.BatchNorm2d, torch.nn.Linear)] == [24, 24, 2]
     assert output.shape == (2, 7, 7, 30)
