@@ -30,7 +30,7 @@ def embed(photos: Sequence[tuple[ImageFile, np.ndarray]], side: int, photo_size:
     A photo is shrunk to at most `photo_size`, and each window of it is stretched to a square of `side`.
     """
     try:
-        network: Any = timm.create_model(ENCODER, pretrained=True, features_only=True, out_indices=[-1]).eval()
+        network: Any = timm.create_model(ENCODER, pretrained=True, num_classes=0).eval()
     except Exception as error:  # the hub's client raises many kinds
         raise NoWeights(f"{ENCODER} could not be downloaded ({type(error).__name__})") from None
     fold_norms(network)
@@ -49,7 +49,7 @@ def embed(photos: Sequence[tuple[ImageFile, np.ndarray]], side: int, photo_size:
         for start in range(0, len(photos), _PHOTOS_A_PASS):
             pixels = torch.from_numpy(np.concatenate(in_threads(crops, photos[start : start + _PHOTOS_A_PASS])))
             for batch in pixels.split(_BATCH):
-                [features] = network(normalize(as_input(batch) / 255, *statistics))
+                features = network.forward_features(normalize(as_input(batch) / 255, *statistics))
                 vectors.append(features.mean((2, 3)))
             update(start)
     return torch.cat(vectors).half().numpy()

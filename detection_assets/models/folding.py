@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 # Modules in which a norm that follows a convolution is all that reads it. Elsewhere a shortcut might too.
-_CHAINS = {"Sequential", "ConvNormAct", "ConvBnAct", "MobileNetV3Features"}
+_CHAINS = {"Sequential", "ConvNormAct", "ConvBnAct", "MobileNetV3", "MobileNetV3Features"}
 
 
 def fold_norms(network: nn.Module) -> None:
