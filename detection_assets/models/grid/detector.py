@@ -155,7 +155,7 @@ class Grid(Detector[GridSettings]):
         return self.segmenter is not None
 
     def pretrained_backbone(self) -> list[Tensor]:
-        return list(self.backbone.parameters()) if self.spec.pretrained else []
+        return list(backbone_rate_shares(self.backbone, self.spec))
 
     def rate_shares(self) -> dict[Tensor, float]:
         projection = self.encoder.projection.parameters() if self.encoder else ()

@@ -116,7 +116,7 @@ class MaskRcnn(Detector[MaskRcnnSettings]):
         return losses
 
     def pretrained_backbone(self) -> list[Tensor]:
-        return list(self.backbone.parameters()) if self.spec.pretrained else []
+        return list(backbone_rate_shares(self.backbone, self.spec))
 
     def rate_shares(self) -> dict[Tensor, float]:
         if self.spec.backbone != "coco":

@@ -115,7 +115,7 @@ class YoloV1(Detector[YoloV1Settings]):
         return CellTargets(gt_grid, owners, _cell_boxes(card.image_size, spec.grid_size, gt_grid.device))
 
     def pretrained_backbone(self) -> list[Tensor]:
-        return list(self.backbone.parameters()) if self.spec.pretrained else []
+        return list(backbone_rate_shares(self.backbone, self.spec))
 
     def rate_shares(self) -> dict[Tensor, float]:
         return backbone_rate_shares(self.backbone, self.spec)
