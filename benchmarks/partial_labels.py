@@ -38,8 +38,9 @@ def written_sources(folder, aquarium, way, by_subject):
     entries = [{"path": "judged"}]
     for number, classes in enumerate(thirds):
         part = train.of_images(train.images[sources == number])
-        part = part if way in ("full", "third") else part.of_classes(classes)
-        part = replace(part, class_ids=aquarium.class_ids) if way == "naive" else part
+        if way not in ("full", "third"):
+            declared = aquarium.class_ids if way == "naive" else {name: aquarium.class_ids[name] for name in classes}
+            part = replace(part, instances=part.instances[part.instances.class_name.isin(classes)], class_ids=declared)
         write_dataset(part, folder / f"third{number}", "coco")
         entries.append({"path": f"third{number}", "split": "train"})
     return entries[:2] if way == "third" else entries

@@ -9,7 +9,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from detection_assets.datasets.masks import DecodedFacts, Losses
-from detection_assets.datasets.profile import SMALLEST_SIDE, image_size_by
+from detection_assets.datasets.object_sizes import SMALLEST_SIDE, suggested_image_size
 from detection_assets.geometry.framing import Framing
 from detection_assets.wording import counted, listed
 
@@ -130,7 +130,7 @@ def audit(
     objects = objects[objects.split.notna()]
     by_split = objects.groupby(["class_name", "split"]).size().unstack(fill_value=0).rename(index=str, columns=str)
     train = objects[objects.split == "train"]
-    suggested = image_size_by(train.side / train.photo_size, train.class_name, photo_sizes[images.split == "train"])
+    suggested = suggested_image_size(train.assign(side=train.side / train.photo_size), images[images.split == "train"])
     framings = {name: Framing(size.image_size or suggested, size.tile) for name, size in input_sizes.items()}
     leaks = problems[problems.kind == "split_leak"]
     unlabelled = problems[problems.kind.isin(NEVER_LABELLED)]

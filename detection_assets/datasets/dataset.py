@@ -1,14 +1,12 @@
 """A clean dataset in memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
-
-from detection_assets.datasets.class_names import kept_among
 
 LabelIds = dict[str, int | str | None]  # every name in order, with the id that the labels give it, if any
 
@@ -53,15 +51,14 @@ class Dataset:
         """Whether any object can be missed, which crowds and difficult ones cannot."""
         return not (self.instances.is_crowd | self.instances.is_difficult).all()
 
+    def parts(self) -> Iterator[Self]:
+        """As a `StreamedDataset` has them."""
+        yield self
+
     def of_images(self, images: pd.DataFrame) -> Self:
         # `isin` is many times slower with a long list of texts.
         instances = self.instances[pd.Index(images.image_id.unique()).get_indexer(self.instances.image_id) >= 0]
         return replace(self, images=images.reset_index(drop=True), instances=instances.reset_index(drop=True))
-
-    def of_classes(self, names: Collection[str]) -> Self:
-        kept = kept_among(names, self.classes)
-        instances = self.instances[self.instances.class_name.isin(kept)].reset_index(drop=True)
-        return replace(self, instances=instances, class_ids={name: self.class_ids[name] for name in kept})
 
     def by_source(self, fewest: int = 2) -> dict[str, Self]:
         """Empty if the images come from fewer sources than that."""

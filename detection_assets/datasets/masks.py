@@ -100,7 +100,9 @@ def decode_labels(
             has_objects[instances.image] = True
             instances = instances[instances.class_name.isin(class_ids)] if settings.classes else instances
             plausibility.add(instances)
-            table = _as_table(instances.assign(image_id=images.image_id.array.take(instances.image)), tables.INSTANCES)
+            table = tables.from_frame(
+                instances.assign(image_id=images.image_id.array.take(instances.image)), tables.INSTANCES
+            )
             writer.write_table(table)
             counts.update(objects=len(table), masks=len(table) - table["rle"].null_count)
             attributes.update(pc.list_flatten(table["attributes"]).unique().to_pylist())
@@ -154,14 +156,10 @@ def _decoded(
     for _, batch in tables.read_batches(path):
         instances = decoder(_as_frame(batch).join(frames, on="image", how="inner"))
         tally.add(instances)
-        parts.add(_as_table(instances, _DECODED), part_of[instances.image])
+        parts.add(tables.from_frame(instances, _DECODED), part_of[instances.image])
     return tally, parts
 
 
 def _as_frame(table: pa.Table | pa.RecordBatch) -> pd.DataFrame:
     """Lists stay Arrow's, and do not become an object a row."""
     return table.to_pandas(types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_list(kind) else None)
-
-
-def _as_table(frame: pd.DataFrame, schema: pa.Schema) -> pa.Table:
-    return pa.Table.from_pandas(frame, schema, preserve_index=False, nthreads=1).replace_schema_metadata()

@@ -1,186 +1,160 @@
 """Several sources as one dataset. Where two hold the same picture, the later one corrects the earlier."""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from detection_assets.datasets.dataset import Dataset, LabelIds
-from detection_assets.datasets.problems import Problems, report
-from detection_assets.geometry import rle
-from detection_assets.geometry.boxes import XYXY, box_area, box_iou
-from detection_assets.geometry.turning import FIRST_TRANSPOSING, UNDONE_BY, turn_box, turn_mask
+from detection_assets.datasets.class_names import kept_among
+from detection_assets.datasets.corrections import FLAGS, Correction, moved, same_pictures
+from detection_assets.datasets.dataset import LabelIds
+from detection_assets.datasets.objects import read_objects
+from detection_assets.datasets.problems import Problems
+from detection_assets.datasets.streaming import part_numbers
+from detection_assets.store import tables
+from detection_assets.store.spilling import Regrouping
 
-_UNCHANGED_PIXELS = 1  # by which a tool's rounding may move a box
-_CONFLICT_IOU = 0.9
+# With the number of the source that the object corrects with, or 0 if it is on its own source's image.
+_PLACED = pa.schema([*tables.OWNED_INSTANCES, ("correction", pa.int64())])
 
 
 class Source(NamedTuple):
     name: str
-    dataset: Dataset  # which is labelled for all of its `classes`
+    images: pd.DataFrame
+    instances: Path
+    class_ids: LabelIds  # it is labelled for all of them
+    attribute_ids: LabelIds
 
 
 class Merged(NamedTuple):
-    dataset: Dataset
+    images: pd.DataFrame
+    class_ids: LabelIds
+    attribute_ids: LabelIds
+    objects: int
+    with_masks: int
     classes: dict[str, list[str]]  # that each source is labelled for, in the dataset's spelling
     corrections: dict[str, int]  # how many earlier images each source corrects
     problems: Problems
 
 
-def merge(sources: Sequence[Source], copies: pd.DataFrame, kept_classes: Collection[str] | None = None) -> Merged:
-    """`copies` has the rows of `SIMILAR_PAIRS` that are the same picture.
+@dataclass(frozen=True)
+class _Joining:
+    """How a source's objects go into the dataset."""
+
+    instances: Path
+    spellings: dict[str, str]  # of the classes that are kept
+    new_ids: pd.Series  # of its new pictures, by their ids in the source
+    pairs: pd.DataFrame  # of `same_pictures`
+
+    def batches(self) -> Iterator[pd.DataFrame]:
+        for _, batch in tables.read_batches(self.instances):
+            objects = batch.to_pandas()
+            objects = objects[objects.class_name.isin(self.spellings)]
+            yield objects.assign(class_name=objects.class_name.map(self.spellings).astype(str))
+
+    def on_new_pictures(self, objects: pd.DataFrame) -> pd.DataFrame:
+        rows = self.new_ids.index.get_indexer(objects.image_id)
+        return objects[rows >= 0].assign(image_id=self.new_ids.array.take(rows[rows >= 0]))
+
+
+def merge(
+    sources: Sequence[Source], copies: pd.DataFrame, kept_classes: Collection[str] | None, instances: Path
+) -> Merged:
+    """Write the objects to `instances`. `copies` has the rows of `SIMILAR_PAIRS` that are the same picture.
 
     A corrected picture keeps its first file, id, source and split. Only its labels change.
     """
+    images = sources[0].images[:0].assign(labelled_for=None, objects=0)
+    class_ids: LabelIds = {}
+    attribute_ids: LabelIds = {}
+    joinings: dict[str, _Joining] = {}
+    for source in sources:
+        spellings = _spellings(list(source.class_ids), list(class_ids), kept_classes)
+        own_ids = {spelling: source.class_ids[name] for name, spelling in spellings.items()}
+        class_ids = _joined_ids(class_ids, own_ids) if joinings else own_ids
+        attribute_ids = _joined_ids(attribute_ids, source.attribute_ids) if joinings else source.attribute_ids
+        pairs = same_pictures(images, source.images, copies)
+        images, new_ids = _joined_images(images, source, pairs, frozenset(own_ids))
+        joinings[source.name] = _Joining(source.instances, spellings, new_ids, pairs)
+
     problems: Problems = []
-    classes = {}
-    corrections = {}
-    whole: Dataset | None = None
-    for name, dataset in sources:
-        dataset = _respelt(dataset, whole.classes if whole else [])
-        dataset = dataset if kept_classes is None else dataset.of_classes(kept_classes)
-        classes[name] = dataset.classes
-        labelled_for = [frozenset(dataset.classes)] * len(dataset.images)
-        dataset = replace(dataset, images=dataset.images.assign(source=name, labelled_for=labelled_for))
-        corrections[name] = 0
-        if whole:
-            correction = _Correction(whole, dataset, _same_pictures(whole.images, dataset.images, copies))
-            corrections[name] = len(correction.pairs)
-            whole = _joined(correction.applied(name, problems), correction.new_pictures(), name)
-        else:
-            whole = dataset
-    assert whole
-    return Merged(_with_unknown_classes(whole), classes, corrections, problems)
+    present: set[str] = set()
+    with_masks = 0
+    with pq.ParquetWriter(instances, tables.INSTANCES) as writer:
+        for part in _merged_objects(list(joinings.values()), images, instances.parent, problems):
+            writer.write_table(tables.from_frame(part, tables.INSTANCES))
+            present.update(part.class_name.unique())
+            with_masks += part.rle.count()
+    return Merged(
+        images=_with_unknown_classes(images, present),
+        class_ids=class_ids,
+        attribute_ids=attribute_ids,
+        objects=tables.count_rows(instances),
+        with_masks=with_masks,
+        classes={name: list(joining.spellings.values()) for name, joining in joinings.items()},
+        corrections={name: len(joining.pairs) for name, joining in joinings.items()},
+        problems=problems,
+    )
 
 
-def _respelt(dataset: Dataset, earlier: Sequence[str]) -> Dataset:
+def _spellings(classes: list[str], earlier: list[str], kept: Collection[str] | None) -> dict[str, str]:
     """A class takes an earlier source's spelling. Single letters stay apart, as they do within a source."""
-    spellings = {name.casefold(): name for name in earlier if len(name) > 1 and name not in dataset.class_ids}
-    names = {name: name if name in earlier else spellings.pop(name.casefold(), name) for name in dataset.classes}
-    return replace(
-        dataset,
-        instances=dataset.instances.assign(class_name=dataset.instances.class_name.map(names).astype(str)),
-        class_ids={names[name]: key for name, key in dataset.class_ids.items()},
-    )
+    others = {name.casefold(): name for name in earlier if len(name) > 1 and name not in classes}
+    spellings = {name: name if name in earlier else others.pop(name.casefold(), name) for name in classes}
+    wanted = set(spellings.values() if kept is None else kept_among(kept, spellings.values()))
+    return {name: spelling for name, spelling in spellings.items() if spelling in wanted}
 
 
-def _same_pictures(earlier: pd.DataFrame, later: pd.DataFrame, copies: pd.DataFrame) -> pd.DataFrame:
-    """A row for each earlier image that a later one shows, with the `orientation` that turns the later into it."""
-    hashes = later.content_hash.unique()
-    links = pd.concat(  # the closest kind first
-        [
-            pd.DataFrame({"first": hashes, "second": hashes, "orientation": 1}),
-            copies,
-            copies.assign(first=copies.second, second=copies["first"], orientation=copies.orientation.map(UNDONE_BY)),
-        ]
-    ).sort_values("orientation", kind="stable")
-    columns = ["image_id", "path", "width", "height", "content_hash"]
-    pairs = links.merge(earlier[columns], left_on="first", right_on="content_hash")
-    pairs = pairs.merge(later[columns], left_on="second", right_on="content_hash", suffixes=("", "_later"))
-    return pairs.drop_duplicates("image_id")
+def _joined_images(
+    earlier: pd.DataFrame, source: Source, pairs: pd.DataFrame, classes: frozenset[str]
+) -> tuple[pd.DataFrame, pd.Series]:
+    """And the new pictures' ids. The earlier keep theirs, so that adding a source changes nothing that names them."""
+    earlier = earlier.copy()
+    corrected = tables.positions(earlier.image_id, pairs.image_id) >= 0
+    widened = {known: known | classes for known in set(earlier.labelled_for[corrected])}
+    earlier.loc[corrected, "labelled_for"] = earlier.labelled_for[corrected].map(widened.__getitem__)
+    earlier.loc[corrected, "corrected_by"] = source.name
+
+    owners = read_objects(source.instances, source.images, source.class_ids).image
+    later = source.images.assign(objects=np.bincount(owners, minlength=len(source.images)))
+    new = later[tables.positions(later.image_id, pairs.image_id_later) < 0]
+    ids = new.image_id
+    while (clashes := ids.duplicated() | (tables.positions(ids, earlier.image_id) >= 0)).any():
+        ids = ids.mask(clashes, f"{source.name}/" + ids)
+    joined = [earlier, new.assign(image_id=ids, source=source.name, labelled_for=[classes] * len(new))]
+    return pd.concat(joined, ignore_index=True), ids.set_axis(new.image_id)
 
 
-@dataclass(frozen=True)
-class _Correction:
-    earlier: Dataset
-    later: Dataset
-    pairs: pd.DataFrame  # of `_same_pictures`
-
-    def new_pictures(self) -> Dataset:
-        images = self.later.images
-        return self.later.of_images(images[~images.image_id.isin(self.pairs.image_id_later)])
-
-    def applied(self, source: str, problems: Problems) -> Dataset:
-        """The earlier dataset, with the later labels in place of its own for the later source's classes."""
-        if self.pairs.empty:
-            return self.earlier
-        images = self.earlier.images.copy()
-        corrected = images.image_id.isin(self.pairs.image_id)
-        widened = {known: known.union(self.later.classes) for known in set(images.labelled_for[corrected])}
-        images.loc[corrected, "labelled_for"] = images.labelled_for[corrected].map(widened.__getitem__)
-        images.loc[corrected, "corrected_by"] = source
-
-        instances = self.earlier.instances
-        on_corrected = instances.image_id.isin(self.pairs.image_id)
-        replaced = on_corrected & instances.class_name.isin(self.later.classes)
-        new = self._moved()
-        _report_conflicts(new, instances[on_corrected & ~replaced], problems)
-        new = self._completed(new[instances.columns], instances[replaced])
-        instances = pd.concat([instances[~replaced], new], ignore_index=True)
-        order = pd.Index(images.image_id).get_indexer(instances.image_id).argsort(kind="stable")
-        return replace(self.earlier, images=images, instances=instances.iloc[order])
-
-    def _moved(self) -> pd.DataFrame:
-        """The later objects, in the pixels of the earlier files."""
-        objects = self.later.instances.rename(columns={"image_id": "image_id_later"}).merge(self.pairs)
-        differs = (objects.orientation != 1) | (objects.width != objects.width_later)
-        differs |= objects.height != objects.height_later
-        if differs.any():
-            moved = list(map(_moved_shape, objects[differs].itertuples()))
-            objects.update(pd.DataFrame(moved, objects.index[differs], [*XYXY, "area", "rle"]))
-            objects.loc[differs, "stated_area"] = np.nan
-        return objects
-
-    def _completed(self, new: pd.DataFrame, old: pd.DataFrame) -> pd.DataFrame:
-        """An object that has not moved keeps what the later format or tool could not hold."""
-        pairs = new.reset_index().merge(old, on=["image_id", "class_name"], suffixes=("_new", ""))
-        shift = np.abs(pairs[XYXY].to_numpy(float) - pairs[[f"{side}_new" for side in XYXY]].to_numpy(float))
-        unmoved = pairs[(shift <= _UNCHANGED_PIXELS).all(axis=1)].drop_duplicates("index").set_index("index")
-        flags = [flag for flag in ("is_crowd", "is_difficult") if not self.later.instances[flag].any()]
-        new = new.copy()
-        for columns, rows in [
-            (["rle", "area"], unmoved[unmoved.rle_new.isna() & unmoved.rle.notna()]),
-            (["attributes", "attributes_known"], unmoved[~unmoved.attributes_known_new]),
-            (flags, unmoved),
-        ]:
-            for column in columns:
-                new.loc[rows.index, column] = rows[column]
-        return new
-
-
-def _moved_shape(row: Any) -> tuple[Any, ...]:
-    """Its corners, area and mask."""
-    size = (row.height_later, row.width_later)
-    height, width = size[::-1] if row.orientation >= FIRST_TRANSPOSING else size
-    box = turn_box(np.array([row.x1, row.y1, row.x2, row.y2]), row.orientation, *size)
-    box = box * np.tile([row.width / width, row.height / height], 2)
-    if not isinstance(row.rle, str):
-        return *box, box_area(box), None
-    mask = rle.resize(turn_mask(row.rle, row.orientation, *size), height, width, row.height, row.width)
-    _, [area] = rle.measure([rle.as_coco(mask, row.height, row.width)])
-    return *box, area, mask
-
-
-def _report_conflicts(new: pd.DataFrame, standing: pd.DataFrame, problems: Problems) -> None:
-    """A source that does not declare a class cannot take its labels away, though it may have been meant to."""
-    pairs = new.merge(standing[["image_id", "class_name", *XYXY]], on="image_id", suffixes=("", "_old"))
-    iou = box_iou(pairs[XYXY].to_numpy(float), pairs[[f"{side}_old" for side in XYXY]].to_numpy(float))
-    message = (
-        "its {class_name} lies on an earlier source's {class_name_old}, and both are kept; "
-        "to replace that one, list both under this source's `classes`"
-    )
-    conflicts = pairs.assign(file=pairs.path_later, line=None)[iou >= _CONFLICT_IOU]
-    report(problems, conflicts, "conflicting_labels", "noted", message)
-
-
-def _joined(earlier: Dataset, later: Dataset, source: str) -> Dataset:
-    """The earlier source keeps its ids, so that adding one changes nothing that names them."""
-    ids = later.images.image_id
-    taken = earlier.images.image_id
-    new_ids = ids
-    while (clashes := new_ids.isin(taken) | new_ids.duplicated()).any():
-        new_ids = new_ids.mask(clashes, f"{source}/" + new_ids)
-    instances = later.instances.assign(image_id=later.instances.image_id.map(new_ids.set_axis(ids)).astype(str))
-    return replace(
-        earlier,
-        images=pd.concat([earlier.images, later.images.assign(image_id=new_ids)], ignore_index=True),
-        instances=pd.concat([earlier.instances, instances], ignore_index=True),
-        class_ids=_joined_ids(earlier.class_ids, later.class_ids),
-        attribute_ids=_joined_ids(earlier.attribute_ids, later.attribute_ids),
-    )
+def _merged_objects(
+    joinings: list[_Joining], images: pd.DataFrame, scratch: Path, problems: Problems
+) -> Iterator[pd.DataFrame]:
+    """In parts of whole images, in their order."""
+    ids = pd.Index(images.image_id)
+    part_of = part_numbers(images.objects.to_numpy())
+    regrouped = Regrouping(_PLACED, scratch)
+    corrections = {}
+    for number, joining in enumerate(joinings):
+        flags: set[str] = set()
+        for objects in joining.batches():
+            flags.update(flag for flag in FLAGS if objects[flag].any())
+            own = joining.on_new_pictures(objects).assign(correction=0)
+            placed = pd.concat([own, moved(objects, joining.pairs).assign(correction=number)])
+            image = ids.get_indexer(placed.image_id)
+            regrouped.add(tables.from_frame(placed.assign(image=image), _PLACED), part_of[image])
+        if len(joining.pairs):
+            corrections[number] = Correction(joining.pairs, list(joining.spellings.values()), flags)
+    for table in regrouped:
+        placed = table.to_pandas()
+        objects = placed[placed.correction == 0]
+        for number, correction in corrections.items():
+            objects = correction.applied(objects, placed[placed.correction == number], problems)
+        yield objects.sort_values("image", kind="stable")
 
 
 def _joined_ids(earlier: LabelIds, later: LabelIds) -> LabelIds:
@@ -198,9 +172,8 @@ def _numbers(ids: Iterable[int | str | None]) -> list[int]:
     return [key for key in ids if isinstance(key, int)]
 
 
-def _with_unknown_classes(dataset: Dataset) -> Dataset:
-    present = set(dataset.instances.class_name.unique())
-    labelled_for = dataset.images.labelled_for.tolist()
+def _with_unknown_classes(images: pd.DataFrame, present: set[str]) -> pd.DataFrame:
+    labelled_for = images.labelled_for.tolist()
     unknown = {known: sorted(present - known) or None for known in set(labelled_for)}
-    column = pd.Series([unknown[known] for known in labelled_for], dataset.images.index, object)
-    return replace(dataset, images=dataset.images.drop(columns="labelled_for").assign(unknown_classes=column))
+    column = pd.Series([unknown[known] for known in labelled_for], images.index, object)
+    return images.assign(unknown_classes=column)

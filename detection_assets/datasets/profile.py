@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.geometry.boxes import XYXY, box_area, round_up
-from detection_assets.geometry.framing import Framing
-from detection_assets.settings.models import ModelSettings
+from detection_assets.datasets.object_sizes import suggested_image_size
+from detection_assets.datasets.streaming import AnyDataset
+from detection_assets.geometry.boxes import XYXY
 from detection_assets.store.tables import SPLITS
 
-SMALLEST_SIDE = 4  # input pixels; half a cell of the finest grid
+_SET_ASIDE = "set aside"
 
 
 @dataclass(frozen=True)
@@ -33,60 +33,23 @@ class Profile:
     suggested_image_size: int
 
 
-def object_sides(objects: pd.DataFrame, tile: int | None = None) -> np.ndarray:
-    """Each box's geometric mean side, as a share of its image's longer side, or of a tile's."""
-    frame = tile or objects[["width", "height"]].to_numpy(float).max(axis=1, initial=0)
-    return np.sqrt(box_area(objects[XYXY].to_numpy(float))) / frame
+def profile(dataset: AnyDataset, objects: pd.DataFrame) -> Profile:
+    """`objects` are from `measure_objects`."""
+    names = [*SPLITS, _SET_ASIDE]
+    images = dataset.images[["width", "height", "source"]].assign(
+        split=pd.Categorical(dataset.images.split.fillna(_SET_ASIDE), names).remove_unused_categories(),
+        source=dataset.images.source.astype("category"),
+        objects=np.bincount(objects.image, minlength=len(dataset.images)),
+    )
+    objects = objects.assign(
+        split=images.split.array.take(objects.image),
+        source=images.source.array.take(objects.image),
+        aspect=1 / objects.aspect,
+    )
+    splits = images.split.cat.categories.tolist()
 
-
-def framing_for(settings: ModelSettings, train: Dataset) -> Framing:
-    return Framing(settings.fixed_image_size or suggested_image_size(train), settings.tile, settings.tile_overlap)
-
-
-def small_object_side(dataset: Dataset) -> float:
-    """The side that four objects in five reach, and half of each class, as a share of the image's longer side."""
-    return _small_side(_sides(dataset), dataset.instances.class_name)
-
-
-def suggested_image_size(dataset: Dataset) -> int:
-    return image_size_by(_sides(dataset), dataset.instances.class_name, dataset.images[["width", "height"]].max(axis=1))
-
-
-def image_size_by(sides: pd.Series, class_names: pd.Series, photo_sizes: pd.Series) -> int:
-    """From each object's side, as `object_sides` gives it, and class; and each photo's longer side."""
-    return image_size_for(_small_side(sides, class_names), photo_sizes.median()) if len(sides) else 320
-
-
-def _sides(dataset: Dataset) -> pd.Series:
-    objects = dataset.instances[["image_id", *XYXY]].merge(dataset.images[["image_id", "width", "height"]], how="left")
-    return pd.Series(object_sides(objects), dataset.instances.index)
-
-
-def _small_side(sides: pd.Series, class_names: pd.Series) -> float:
-    by_class = sides.groupby(class_names).agg(["median", "size"])
-    return min([sides.quantile(0.2), *by_class["median"][by_class["size"] >= 20]])
-
-
-def image_size_for(small_object: float, photo_size: float) -> int:
-    """The size at which a small object is 20 pixels across.
-
-    It is at least 256 and at most 640, and never much above the photos' own size.
-    """
-    return round_up(min(max(20 / small_object, 256), 640, max(photo_size, 128)), 32)
-
-
-def profile(dataset: Dataset) -> Profile:
-    images = dataset.images.assign(split=dataset.images.split.fillna("set aside"))
-    objects = dataset.instances.drop(columns="rle").merge(images, on="image_id")
-    splits = [split for split in (*SPLITS, "set aside") if (images.split == split).any()]
-    width = objects.x2 - objects.x1
-    height = objects.y2 - objects.y1
-    objects = objects.assign(side=object_sides(objects), aspect=width / height)
-    images = images.assign(objects=images.image_id.map(objects.image_id.value_counts()).fillna(0))
-    attributes = objects[["attributes", "split"]].explode("attributes", ignore_index=True).dropna()
-
-    def balance(names: pd.Series, of: pd.Series) -> pd.DataFrame:
-        table = pd.crosstab(names, of).reindex(columns=splits, fill_value=0)
+    def balance(counts: pd.DataFrame) -> pd.DataFrame:
+        table = counts.reindex(columns=splits, fill_value=0)
         return table.loc[table.sum(axis=1).sort_values(ascending=False, kind="stable").index]
 
     def histograms(rows: pd.DataFrame, column: str, edges: np.ndarray) -> pd.DataFrame:
@@ -95,27 +58,52 @@ def profile(dataset: Dataset) -> Profile:
         return pd.DataFrame(counts, index=edges[:-1])
 
     totals = pd.DataFrame({"images": images.split.value_counts(), "objects": objects.split.value_counts()})
-    classes = balance(objects.class_name, objects.split)
-    common = objects[objects.class_name.isin(classes.index[:30])]
-    present = (pd.crosstab(common.image_id, common.class_name) > 0).astype(float)
+    classes = balance(_crosstab(objects, "class_name", "split"))
     most = int(images.objects.max()) if len(images) else 0
-    centres_y = (objects.y1 + height / 2) / objects.height
-    centres_x = (objects.x1 + width / 2) / objects.width
+    attribute_counts, centres = zip(
+        *((_attribute_counts(part), _centres(part)) for part in dataset.parts()), strict=True
+    )
     return Profile(
-        splits=totals.reindex(splits).fillna(0).astype(int),
+        splits=totals.reindex(splits),
         classes=classes,
-        attributes=balance(attributes.attributes, attributes.split),
-        sources=balance(images.source, images.split),
-        classes_by_source=pd.crosstab(objects.class_name, objects.source).reindex(classes.index),
+        attributes=balance(pd.concat(attribute_counts).groupby(level=0).sum().astype(int)),
+        sources=balance(_crosstab(images, "source", "split")),
+        classes_by_source=_crosstab(objects, "class_name", "source").reindex(classes.index),
         objects_an_image=histograms(images, "objects", np.arange(0, most + 2 + most // 40, 1 + most // 40)),
         sides=histograms(objects, "side", np.geomspace(1 / 256, 1, 33)),
         aspects=histograms(objects, "aspect", np.geomspace(1 / 8, 8, 32)),
-        positions=np.histogram2d(centres_y, centres_x, bins=20, range=[[0, 1], [0, 1]])[0],
+        positions=np.sum(centres, axis=0),
         image_sizes=images.groupby(["width", "height"]).size().nlargest(300).reset_index(name="images"),
-        together=pd.DataFrame(present.T.to_numpy() @ present.to_numpy(), present.columns, present.columns, int),
+        together=_together(objects, sorted(classes.index[:30]), len(images)),
         shift={split: _shift(split, objects, images, classes) for split in SPLITS[1:] if _comparable(classes, split)},
-        suggested_image_size=suggested_image_size(dataset),
+        suggested_image_size=suggested_image_size(objects, images),
     )
+
+
+def _crosstab(rows: pd.DataFrame, index: str, columns: str) -> pd.DataFrame:
+    """pandas' own would make text of each row's category."""
+    return rows.groupby([index, columns]).size().unstack(fill_value=0)
+
+
+def _attribute_counts(part: Dataset) -> pd.DataFrame:
+    """With a column a split."""
+    objects = part.instances[["image_id", "attributes"]].explode("attributes").dropna()
+    splits = part.images[["image_id", "split"]].fillna(_SET_ASIDE)
+    return _crosstab(objects.merge(splits), "attributes", "split")
+
+
+def _centres(part: Dataset) -> np.ndarray:
+    objects = part.instances[["image_id", *XYXY]].merge(part.images[["image_id", "width", "height"]])
+    ys = (objects.y1 + objects.y2) / 2 / objects.height
+    xs = (objects.x1 + objects.x2) / 2 / objects.width
+    return np.histogram2d(ys, xs, bins=20, range=[[0, 1], [0, 1]])[0]
+
+
+def _together(objects: pd.DataFrame, classes: list[str], images: int) -> pd.DataFrame:
+    present = np.zeros((len(classes), images), bool)
+    for row, name in zip(present, classes, strict=True):
+        row[objects.image[objects.class_name == name]] = True
+    return pd.DataFrame([present[:, row].sum(axis=1) for row in present], classes, classes)
 
 
 def _comparable(classes: pd.DataFrame, split: str) -> bool:
@@ -126,9 +114,13 @@ def _shift(split: str, objects: pd.DataFrame, images: pd.DataFrame, classes: pd.
     """How far a split is from train: total variation for classes, Kolmogorov-Smirnov distance for the rest."""
 
     def distance(rows: pd.DataFrame, column: str) -> float:
-        samples = [np.sort(rows.loc[rows.split == name, column].to_numpy(float)) for name in ("train", split)]
-        train, other = (np.searchsorted(sample, np.concatenate(samples), "right") / len(sample) for sample in samples)
-        return float(np.abs(train - other).max())
+        train, other = (np.sort(rows[column][rows.split == name]) for name in ("train", split))
+        # The gap is widest at one of the other's values, or just below one.
+        gaps = (
+            np.searchsorted(train, other, side) / len(train) - np.searchsorted(other, other, side) / len(other)
+            for side in ("left", "right")
+        )
+        return float(max(np.abs(gap).max() for gap in gaps))
 
     shares = classes / classes.sum()
     return {

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from detection_assets.datasets.profile import object_sides
+from detection_assets.datasets.object_sizes import longer_sides
 from detection_assets.evaluation import analysis
 from detection_assets.evaluation.scoring import Scoring
+from detection_assets.geometry.boxes import XYXY, box_area
 from detection_assets.wording import counted, listed
 
 _MOST = 4
@@ -69,7 +70,8 @@ class _Evidence:
         missed, _ = analysis.mistakes(self.scoring)
         labels = eval_set.labels[~eval_set.ignored].join(eval_set.images[["width", "height"]], on="image")
         size = self.training and self.training.image_size
-        sides = object_sides(labels, self.training.tile) * size if self.training and size else np.nan
+        frame = (self.training and self.training.tile) or longer_sides(labels)
+        sides = np.sqrt(box_area(labels[XYXY].to_numpy(float))) / frame * size if size else np.nan
         return labels.assign(found=~labels.index.isin(missed.index), side=sides)
 
     def weak_classes(self) -> Iterator[Advice]:

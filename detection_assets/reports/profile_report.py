@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from detection_assets.datasets.audit import Finding
-from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.masks import SourceFacts
+from detection_assets.datasets.object_sizes import measure_objects
 from detection_assets.datasets.profile import Profile, profile
+from detection_assets.datasets.streaming import AnyDataset
 from detection_assets.reports.charts import INK, SOFT, Axis, Bar, Bars, Chart, Matrix, Series, plot
 from detection_assets.reports.colours import css_by_class
 from detection_assets.reports.gallery import Gallery, card, in_turn
@@ -39,7 +40,7 @@ class Origin(NamedTuple):
 class ProfileInputs:
     name: str
     version: str
-    dataset: Dataset
+    dataset: AnyDataset
     problems: pd.DataFrame
     findings: Sequence[Finding]  # the audit's
     origins: Sequence[Origin]
@@ -58,7 +59,8 @@ def problem_summary(problems: pd.DataFrame) -> pd.DataFrame:
 def profile_report(inputs: ProfileInputs) -> str:
     dataset = inputs.dataset
     problems = inputs.problems
-    figures = profile(dataset)
+    objects = measure_objects(dataset)
+    figures = profile(dataset, objects)
     # The kinds take turns, so that a flood of one cannot hide another.
     listed = problems.loc[problems.groupby("kind").cumcount().nsmallest(_PROBLEMS).index].sort_index()
     root = os.path.commonpath([origin.root for origin in inputs.origins])
@@ -66,24 +68,28 @@ def profile_report(inputs: ProfileInputs) -> str:
     return render(
         "profile.html",
         inputs=inputs,
-        dataset=dataset,
+        masks=int(objects.has_mask.sum()),
         figures=figures,
         failed=sorted((each for each in inputs.findings if not each.passed), key=lambda each: not each.blocks),
         summary=problem_summary(problems).to_dict("records"),
         problems=listed.astype({"line": "Int64"}).astype(object).fillna("").to_dict("records"),
-        charts=_charts(figures, css_by_class(dataset.classes)) if len(dataset.instances) else {},
-        gallery=_gallery(dataset),
+        charts=_charts(figures, css_by_class(dataset.classes)) if len(objects) else {},
+        gallery=_gallery(dataset, objects),
     )
 
 
-def _gallery(dataset: Dataset) -> Gallery:
+def _gallery(dataset: AnyDataset, objects: pd.DataFrame) -> Gallery:
     """Images of each class in turn, and then others, at random."""
-    shuffled = dataset.instances[["image_id", "class_name"]].sample(frac=1, random_state=0)
+    shuffled = objects[["image", "class_name"]].sample(frac=1, random_state=0)
+    some = shuffled.groupby("class_name").head(_GALLERY * 100)
+    some["image_id"] = dataset.images.image_id.array.take(some.image)
+    of_classes = in_turn(some, ["class_name"], _GALLERY - 4)
     others = dataset.images.image_id.sample(frac=1, random_state=0)[:_GALLERY]
-    chosen = list(dict.fromkeys([*in_turn(shuffled, ["class_name"], _GALLERY - 4), *others]))[:_GALLERY]
+    chosen = list(dict.fromkeys([*of_classes, *others]))[:_GALLERY]
+    shown = dataset.of_images(dataset.images[dataset.images.image_id.isin(chosen)])
     cards = []
-    for image in dataset.images[dataset.images.image_id.isin(chosen)].fillna({"split": "set aside"}).itertuples():
-        labels = dataset.instances[dataset.instances.image_id == image.image_id]
+    for image in shown.images.fillna({"split": "set aside"}).itertuples():
+        labels = shown.instances[shown.instances.image_id == image.image_id]
         cards.append(
             card(image, dataset.classes, f"{image.split}, {counted(len(labels), 'object')}", labels, kind=image.split)
         )

@@ -1,6 +1,6 @@
 """What stands for a dataset's `files`, `annotations` and `masks` where it has several sources."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from detection_assets.datasets.annotations import LabelCounts
-from detection_assets.datasets.masks import Losses, SourceFacts, read_decoded
+from detection_assets.datasets.masks import Losses, SourceFacts
 from detection_assets.datasets.merging import Source, merge
 from detection_assets.stages.copies import CopyFacts
 from detection_assets.stages.ingest import FileCounts, MaskFacts, photos_digest
@@ -54,37 +54,38 @@ class MergeSources(Stage[MaskFacts]):
         parts = [source.masks for source in self.sources.values()]
         facts = {name: source.masks.facts for name, source in self.sources.items()}
         pairs = self.copies.table("pairs")
-        merged = merge(list(map(self._loaded, self.sources)), pairs[pairs.same], self.classes)
-        dataset = merged.dataset
+        merged = merge(
+            list(map(self._loaded, self.sources)), pairs[pairs.same], self.classes, work.folder / "instances.parquet"
+        )
         problems = pa.concat_tables([_stacked(parts, "problems"), tables.from_rows(merged.problems, tables.PROBLEMS)])
-        tables.write_table(work.folder / "images.parquet", dataset.images, tables.IMAGES)
-        tables.write_table(work.folder / "instances.parquet", dataset.instances, tables.INSTANCES)
+        tables.write_table(work.folder / "images.parquet", merged.images, tables.IMAGES)
         tables.write_table(work.folder / "problems.parquet", problems)
         tables.write_table(work.folder / "lost_images.parquet", pd.concat(part.table("lost_images") for part in parts))
         return MaskFacts(
-            images=len(dataset.images),
-            objects=len(dataset.instances),
-            with_masks=dataset.instances.rle.notna().sum(),
+            images=len(merged.images),
+            objects=merged.objects,
+            with_masks=merged.with_masks,
             problems=len(problems),
             losses=Losses(**_sums([own.losses for own in facts.values()], *Losses.model_fields)),
             doubts=[f"In the source {name}: {doubt}" for name, own in facts.items() for doubt in own.doubts],
-            class_ids=dataset.class_ids,
-            attribute_ids=dataset.attribute_ids,
-            dialect=dataset.dialect,
+            class_ids=merged.class_ids,
+            attribute_ids=merged.attribute_ids,
+            dialect=parts[0].facts.dialect,
             written_classes=list(dict.fromkeys(name for own in facts.values() for name in own.written_classes)),
             sources={
                 name: SourceFacts(classes=merged.classes[name], corrections=merged.corrections[name], losses=own.losses)
                 for name, own in facts.items()
             },
             images_opened=sum(own.images_opened for own in facts.values()),
-            photos_digest=photos_digest(dataset.images.content_hash),
+            photos_digest=photos_digest(merged.images.content_hash),
         )
 
     def _loaded(self, name: str) -> Source:
         source = self.sources[name]
-        dataset = read_decoded(source.masks.folder, source.masks.facts)
-        images = dataset.images.assign(split=source.split) if source.split else dataset.images
-        return Source(name, replace(dataset, images=images))
+        masks = source.masks
+        images = masks.table("images").assign(split=source.split) if source.split else masks.table("images")
+        facts = masks.facts
+        return Source(name, images, masks.folder / "instances.parquet", facts.class_ids, facts.attribute_ids)
 
 
 def _stacked(artifacts: list[Artifact[Any]], table: str) -> pa.Table:

@@ -54,7 +54,7 @@ class WriteProfile(Stage[Facts]):
 
     def run(self, work: Workspace) -> Facts:
         data = self.dataset.data
-        dataset = data.load()
+        dataset = data.stream(work.folder)
         inputs = ProfileInputs(
             name=self.title,
             version=data.version,
@@ -65,7 +65,8 @@ class WriteProfile(Stage[Facts]):
             sources=data.masks.facts.sources,
         )
         (work.folder / PAGE_FILE).write_text(profile_report(inputs), encoding="utf-8")
-        (work.folder / PREVIEW_FILE).write_bytes(drawing.preview(dataset.images, dataset.instances, dataset.classes))
+        first = next(dataset.parts())
+        (work.folder / PREVIEW_FILE).write_bytes(drawing.preview(first.images, first.instances, first.classes))
         return Facts()
 
 

@@ -12,7 +12,8 @@ import pandas as pd
 
 from detection_assets.datasets.audit import Census
 from detection_assets.datasets.dataset import Dataset, Dialect, LabelIds
-from detection_assets.datasets.objects import attributes_of, object_digests
+from detection_assets.datasets.objects import attributes_of, object_digests, read_objects
+from detection_assets.datasets.streaming import AnyDataset, StreamedDataset
 from detection_assets.stages.ingest import MaskFacts
 from detection_assets.store import tables
 from detection_assets.store.fingerprints import fingerprint
@@ -28,6 +29,7 @@ _PARTS: dict[View, tuple[str, ...]] = {
 }
 _ORIGINS = ["source", "corrected_by"]
 _OBJECTS = "objects"  # a column of the images, while their digests are made
+_POSITION = "position"  # another, which follows them through a view
 
 
 class _UsedNames(NamedTuple):
@@ -63,13 +65,17 @@ class SplitDataset:
             [self.splits.facts.digests[part] for part in ("train/anonymous", "val/labels", "test/labels")]
         )
 
+    @property
+    def instances_file(self) -> Path:
+        return self.masks.folder / "instances.parquet"
+
     def subset(self, split: str, view: View) -> "Subset":
         return Subset(self, split, view)
 
     def load(self, objects_in: tuple[str, ...] | None = None) -> Dataset:
         """Every image, with the objects of all or of some splits. Images that are set aside have no split."""
         images = self.splits.table("images").assign(group=self.splits.table("groups").group)
-        path = self.masks.folder / "instances.parquet"
+        path = self.instances_file
         if objects_in is None:
             instances = tables.read_table(path)
         elif objects_in:
@@ -79,6 +85,12 @@ class SplitDataset:
         facts = self.splits.facts
         aliases = self.splits.table("aliases")
         return Dataset(images, instances, facts.class_ids, facts.attribute_ids, self.masks.facts.dialect, aliases)
+
+    def stream(self, scratch: Path) -> StreamedDataset:
+        """Every image and object."""
+        dataset = self.load(objects_in=())
+        owners = read_objects(self.instances_file, dataset.images, dataset.classes).image.to_numpy()
+        return StreamedDataset(dataset, self.instances_file, owners, scratch)
 
 
 @dataclass(frozen=True)
@@ -104,6 +116,19 @@ class Subset:
             ).rle.array
         return dataset
 
+    def stream(self, scratch: Path) -> AnyDataset:
+        """What `load` gives of a view that has labels, without holding the objects."""
+        assert self.view != "images"
+        if self.made_masks:  # which take a second a photo, and so are few
+            return self.load()
+        path = self.data.instances_file
+        whole = self.data.load(objects_in=())
+        objects = read_objects(path, whole.images, whole.classes)
+        numbered = replace(whole, images=whole.images.reset_index(names=_POSITION))
+        viewed = _view(numbered.split(self.split), self.view, _used_names(whole, self.split, objects, path))
+        owners = pd.Index(viewed.images.pop(_POSITION)).get_indexer(whole.images.index)[objects.image]
+        return StreamedDataset(viewed, path, owners, scratch)
+
     def images(self) -> pd.DataFrame:
         """The same images, without the memory that their objects take."""
         return self._viewed(self.data.load(objects_in=())).images
@@ -122,12 +147,16 @@ def digests(dataset: Dataset, objects: pd.DataFrame, instances: Path) -> dict[st
     images = dataset.images.assign(**{_OBJECTS: object_digests(instances, objects, len(dataset.images))})
     found: dict[str, str] = {}
     for split in tables.SPLITS:
-        chosen = (images.split == split).to_numpy()[objects.image]
-        attributes = attributes_of(instances, chosen) if dataset.attribute_ids else set()
-        used = _UsedNames(set(objects.class_name[chosen].unique()), attributes)
+        used = _used_names(dataset, split, objects, instances)
         part = replace(dataset, images=images).split(split)
         found |= {f"{split}/{view}": _digest(_view(part, view, used)) for view in _PARTS if split in _PARTS[view]}
     return found
+
+
+def _used_names(dataset: Dataset, split: str, objects: pd.DataFrame, instances: Path) -> _UsedNames:
+    chosen = (dataset.images.split == split).to_numpy()[objects.image]
+    attributes = attributes_of(instances, chosen) if dataset.attribute_ids else set()
+    return _UsedNames(set(objects.class_name[chosen].unique()), attributes)
 
 
 def labels_fingerprint(split: Dataset) -> str:

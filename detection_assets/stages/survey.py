@@ -16,7 +16,7 @@ class MeasureTrain(Stage[TrainStatistics]):
     train: Subset
 
     def run(self, work: Workspace) -> TrainStatistics:
-        return TrainStatistics.of(self.train.load())
+        return TrainStatistics.of(self.train.stream(work.folder))
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class ProbeStarts(Stage[ProbeResult]):
     def run(self, work: Workspace) -> ProbeResult:
         from detection_assets.training import probe
 
-        train = self.train.load()
+        train = self.train.stream(work.folder)
         statistics = TrainStatistics.of(train)
         logger.info("Trying published models on a few training images")
         sparse = statistics.crowded_image <= starts.MAX_OBJECTS

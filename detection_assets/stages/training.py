@@ -96,9 +96,9 @@ class BuildTargets(Stage[TargetFacts]):
     recipe: Recipe  # of `for_targets` settings
 
     def run(self, work: Workspace) -> TargetFacts:
-        from detection_assets.training.train_set import write_train_set
+        from detection_assets.training.targets import write_train_set
 
-        train = self.train.load()
+        train = self.train.stream(work.folder)
         # No preset changes the targets, so any will do until training chooses.
         card, shapes = design_card(self.recipe.settings.sized(gpu=False), train)
         card.write(work.folder)

@@ -68,13 +68,18 @@ class Regrouping:
         self._scratch = _Scratch(folder)
         self._places: dict[int, list[tuple[int, int]]] = defaultdict(list)
 
-    def add(self, table: pa.Table, parts: np.ndarray) -> None:
-        for part in np.unique(parts).tolist():
-            for batch in table.filter(parts == part).to_batches():
+    def add(self, table: pa.Table | pa.RecordBatch, parts: np.ndarray) -> None:
+        ordered = pa.table(table).take(parts.argsort(kind="stable"))
+        numbers, counts = np.unique(parts, return_counts=True)
+        for number, start, count in zip(numbers.tolist(), counts.cumsum() - counts, counts, strict=True):
+            for batch in ordered.slice(start, count).to_batches():
                 content = batch.serialize()
-                self._places[part].append((self._scratch.append(content), content.size))
+                self._places[number].append((self._scratch.append(content), content.size))
+
+    def part(self, number: int) -> pa.Table:
+        contents = (pa.py_buffer(self._scratch.read(*place)) for place in self._places.get(number, ()))
+        batches = [pa.ipc.read_record_batch(content, self._schema) for content in contents]
+        return pa.Table.from_batches(batches, self._schema)
 
     def __iter__(self) -> Iterator[pa.Table]:
-        for _, places in sorted(self._places.items()):
-            contents = (pa.py_buffer(self._scratch.read(*place)) for place in places)
-            yield pa.Table.from_batches([pa.ipc.read_record_batch(content, self._schema) for content in contents])
+        return map(self.part, sorted(self._places))

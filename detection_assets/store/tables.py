@@ -40,6 +40,7 @@ IMAGES = pa.schema(
 INSTANCES = pa.schema(
     {"image_id": _TEXT, "class_name": _TEXT, **_BOX, "area": _REAL, **_TRAITS, "rle": _TEXT, "stated_area": _REAL}
 )
+OWNED_INSTANCES = pa.schema([*INSTANCES, ("image", _WHOLE)])  # with a position among the images
 PROBLEMS = pa.schema({**_ORIGIN, "kind": _TEXT, "action": _TEXT, "message": _TEXT})
 ASSIGNMENTS = pa.schema({"image_id": _TEXT, "content_hash": _TEXT, "split": _TEXT})
 # Of content hashes. The EXIF `orientation` turns the second into the first.
@@ -97,11 +98,17 @@ def from_rows(rows: Iterable[Sequence[Any]], schema: pa.Schema) -> pa.Table:
     return pa.table(dict(zip(schema.names, columns, strict=True)), schema) if columns else schema.empty_table()
 
 
+def from_frame(frame: pd.DataFrame, schema: pa.Schema) -> pa.Table:
+    """With just the schema's columns."""
+    if frame.empty:
+        return schema.empty_table()
+    return pa.Table.from_pandas(frame, schema, preserve_index=False, nthreads=1).replace_schema_metadata()
+
+
 def write_table(path: Path, table: pd.DataFrame | pa.Table, schema: pa.Schema | None = None) -> None:
     """Write a table atomically. With a schema, a data frame keeps just those columns."""
     if isinstance(table, pd.DataFrame):
-        empty = schema is not None and table.empty
-        table = from_rows([], schema) if empty else pa.Table.from_pandas(table, schema, preserve_index=False)
+        table = from_frame(table, schema) if schema else pa.Table.from_pandas(table, preserve_index=False)
     with publishing(path) as draft:
         pq.write_table(table.replace_schema_metadata(), draft, _ROW_GROUP)
 

@@ -18,16 +18,20 @@ from detection_assets.store.tables import read_table, write_table
 _FILE = "crowds.parquet"
 
 
-def write_crowds(views: pd.DataFrame, instances: pd.DataFrame, folder: Path) -> None:
-    """For each view of an image with crowds: its position, and an RLE of the pixels to hide."""
+def crowd_masks(views: pd.DataFrame, instances: pd.DataFrame) -> list[str | None]:
+    """For each view: an RLE of the pixels to hide, if its image has crowds."""
     crowded = instances[instances.image_id.isin(instances.image_id[instances.is_crowd])]
     by_image = dict(list(crowded.groupby("image_id")))
-    rows = [
-        (position, rle.from_crop(_hidden(view, by_image[view.image_id]), 0, 0, view.rows, view.columns))
-        for position, view in enumerate(views.itertuples())
+    return [
+        rle.from_crop(_hidden(view, by_image[view.image_id]), 0, 0, view.rows, view.columns)
         if view.image_id in by_image
+        else None
+        for view in views.itertuples()
     ]
-    write_table(folder / _FILE, pd.DataFrame(rows, columns=["view", "rle"]))
+
+
+def write_crowds(masks: pd.Series, folder: Path) -> None:
+    write_table(folder / _FILE, pd.DataFrame({"view": range(len(masks)), "rle": masks.array}).dropna())
 
 
 def read_crowds(folder: Path) -> dict[int, str]:

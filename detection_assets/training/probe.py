@@ -13,6 +13,8 @@ from torchvision.transforms.functional import normalize
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.datasets.images import image_files
+from detection_assets.datasets.object_sizes import measure_objects
+from detection_assets.datasets.streaming import AnyDataset
 from detection_assets.evaluation import coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.geometry.framing import Framing, Resize
@@ -27,7 +29,8 @@ from detection_assets.models.vision_transformers import vision_transformer
 from detection_assets.settings.models import ModelSettings
 from detection_assets.training.image_cache import cached_pictures
 from detection_assets.training.recipe import examples
-from detection_assets.training.train_set import TrainSet, by_class_in_turn, write_train_set
+from detection_assets.training.targets import write_train_set
+from detection_assets.training.train_set import TrainSet, by_class_in_turn
 
 DETECTOR_IMAGES = 16
 SEGMENTER_IMAGES = 6
@@ -38,7 +41,7 @@ _SIMILARITY_SIZE = 224
 
 
 @torch.no_grad()
-def similarity(encoder: str, train: Dataset) -> float:
+def similarity(encoder: str, train: AnyDataset) -> float:
     """The mean cosine between the embeddings of different images."""
     images = train.images[:SIMILARITY_IMAGES]  # they are ordered by hash, and so at random
     framing = Framing(_SIMILARITY_SIZE, resize=Resize(1, stretch=True))
@@ -51,7 +54,7 @@ def similarity(encoder: str, train: Dataset) -> float:
 
 
 @torch.no_grad()
-def detector_ap(settings: ModelSettings, train: Dataset) -> float:
+def detector_ap(settings: ModelSettings, train: AnyDataset) -> float:
     """The box AP of a cold start, before its first step."""
     sample = _sample(train, DETECTOR_IMAGES)
     hardware = choose_hardware("cpu", "float32")
@@ -66,12 +69,11 @@ def detector_ap(settings: ModelSettings, train: Dataset) -> float:
 
 
 @torch.no_grad()
-def segmenter_iou(name: str, train: Dataset) -> float:
+def segmenter_iou(name: str, train: AnyDataset) -> float:
     """The mean IoU of the labels' masks with those made from their boxes."""
-    with_masks = replace(train, instances=train.instances[train.instances.rle.notna()])
     framing = settings_class(DEFAULT_KIND)(kind=DEFAULT_KIND, image_size=_SEGMENTER_SIZE).sized(gpu=False)
     ious = []
-    with _written(framing, _sample(with_masks, SEGMENTER_IMAGES)) as (train_set, _):
+    with _written(framing, _sample(train, SEGMENTER_IMAGES, masks_only=True)) as (train_set, _):
         sam = segmenter.Segmenter(segmenter.describe(name, _SEGMENTER_SIZE), name)
         for image, targets in examples(train_set, torch.device("cpu")):
             images, gt_idxs = targets.valid.nonzero()[:_PROMPTS_AN_IMAGE].unbind(1)
@@ -87,12 +89,13 @@ def segmenter_iou(name: str, train: Dataset) -> float:
     return torch.cat(ious).mean().item()
 
 
-def _sample(train: Dataset, images: int) -> Dataset:
+def _sample(train: AnyDataset, images: int, *, masks_only: bool = False) -> Dataset:
     """Difficult objects count, as they do in training."""
-    objects = train.instances[~train.instances.is_crowd]
-    taken = by_class_in_turn(objects.class_name.to_numpy(), objects.image_id.to_numpy(), images)
-    sample = train.of_images(train.images[train.images.image_id.isin(taken)])
-    return replace(sample, instances=sample.instances.assign(is_difficult=False))
+    objects = measure_objects(train).query("has_mask and not is_crowd" if masks_only else "not is_crowd")
+    taken = by_class_in_turn(objects.class_name.cat.codes.to_numpy(), objects.image.to_numpy(), images)
+    sample = train.of_images(train.images.iloc[np.sort(taken)])
+    instances = sample.instances.dropna(subset="rle") if masks_only else sample.instances
+    return replace(sample, instances=instances.assign(is_difficult=False))
 
 
 @contextmanager

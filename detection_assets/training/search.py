@@ -18,7 +18,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.profile import framing_for
+from detection_assets.datasets.object_sizes import framing_for, measure_objects
 from detection_assets.errors import TransientError, UserError
 from detection_assets.models.design import design_card
 from detection_assets.settings.models import ModelSettings
@@ -28,7 +28,7 @@ from detection_assets.store.fingerprints import fingerprint
 from detection_assets.training.loop import batch_size_for, epochs_for
 from detection_assets.training.progress import Progress
 from detection_assets.training.recipe import TrainJob, fit
-from detection_assets.training.train_set import write_train_set
+from detection_assets.training.targets import write_train_set
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def _study(job: SearchJob, plan: Search) -> optuna.Study:
         images = len(job.train.images)
         first = {}
         values: dict[str, Any] = settings.model_dump(mode="json") | {
-            "image_size": framing_for(settings, job.train).image_size,
+            "image_size": framing_for(settings, measure_objects(job.train), job.train.images).image_size,
             "batch_size": batch_size_for(settings, images),
             "epochs": epochs_for(settings, images),
         }

@@ -12,8 +12,9 @@ from PIL import Image
 
 from detection_assets.datasets import duplicates
 from detection_assets.datasets.images import inspect_image
+from detection_assets.pipeline.model import ModelPipeline
 from detection_assets.stages import copies
-from detection_assets_tests.support import picture, read, run_data, voc_image, write, write_project
+from detection_assets_tests.support import TINY, picture, read, run_data, voc_image, write, write_project
 
 
 def coco(folder, annotations, names=("cat", "dog", "flock")):
@@ -55,6 +56,49 @@ def test_objects_that_are_decoded_in_parts_come_out_as_from_one(tmp_path, monkey
     monkeypatch.setattr("detection_assets.datasets.annotations._FLUSH_ROWS", 25)
     assert_same(read(folder), whole)
     assert run_data(write_project(tmp_path / "b", path=str(folder), max_dropped=1))["splits"].facts == facts
+
+
+def overlapping_sources(folder):
+    """Three that share photos and classes, with masks, attributes, crowds and empty images."""
+    chance = random.Random(0)
+    layouts = {"a": (range(20), ["cat", "dog"]), "b": (range(14, 28), ["Dog", "fox"]), "c": ([15, 2, 26], ["cat"])}
+    for source, (photos, names) in layouts.items():
+        size = (240, 120) if source == "c" else (120, 60)
+        images = [
+            {"id": key, "file_name": picture(folder / source / f"{key}.png", size, seed=photo).name}
+            for key, photo in enumerate(photos)
+        ]
+        annotations = []
+        for key in range(3 * len(images)):
+            x, y = chance.randrange(100), chance.randrange(45)
+            annotations.append(
+                {"image_id": chance.randrange(len(images)), "category_id": chance.randrange(len(names))}
+                | {"bbox": [x, y, 14, 10], "segmentation": [[x, y, x + 14, y, x + 7, y + 10]]}
+                | {"attribute_ids": [0, 1][: key % 3], "iscrowd": int(key % 11 == 0)}
+            )
+        categories = [{"id": key, "name": name} for key, name in enumerate(names)]
+        document = {"images": images, "categories": categories, "annotations": annotations}
+        write(folder / source / "labels.json", json.dumps(document))
+    return [{"path": str(folder / source)} for source in layouts]
+
+
+def merged_profiled_and_targets(folder, sources, tile):
+    data = write_project(folder, sources=sources, models={"m": TINY | {"tile": tile}})
+    run_data(data)
+    targets = ModelPipeline(data, "m").targets().artifact.folder
+    tables = [data.masks().table(name).to_json() for name in ("images", "instances", "problems")]
+    page = data.profile()[1].read_text()
+    return tables, page, {path.name: path.read_bytes() for path in targets.glob("*.[np][pa]*")}
+
+
+@pytest.mark.parametrize("tile", [None, 32])
+def test_merging_the_profile_and_the_targets_come_out_of_parts_as_from_one(tmp_path, monkeypatch, tile):
+    sources = overlapping_sources(tmp_path)
+    whole = merged_profiled_and_targets(tmp_path / "whole", sources, tile)
+    assert {"masks.npy", "unknown.npy", "crowds.parquet"} <= whole[2].keys()
+    monkeypatch.setattr("detection_assets.datasets.annotations._FLUSH_ROWS", 25)
+    monkeypatch.setattr("detection_assets.datasets.streaming.PART_OBJECTS", 4)
+    assert merged_profiled_and_targets(tmp_path / "parts", sources, tile) == whole
 
 
 def test_plain_coco_boxes_are_read_in_bulk_as_they_are_one_by_one(tmp_path):

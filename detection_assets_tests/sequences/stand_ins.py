@@ -52,7 +52,9 @@ def digest(*values):
 
 def labels_digest(dataset):
     """Whatever the images' names and order."""
-    objects = dataset.objects_with_images()[["content_hash", "class_name", "x1", "y1", "x2", "y2", "area"]]
+    objects = dataset.of_images(dataset.images).objects_with_images()[
+        ["content_hash", "class_name", "x1", "y1", "x2", "y2", "area"]
+    ]
     return digest(sorted(objects.to_numpy().tolist()), sorted(dataset.images.content_hash))
 
 

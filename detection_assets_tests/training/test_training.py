@@ -24,7 +24,7 @@ from detection_assets.training.progress import Progress
 from detection_assets.training.recipe import TrainJob, fit, inherit, warm_effort
 from detection_assets.training.schedule import schedule_at
 from detection_assets.training.step import Stepper
-from detection_assets.training.train_set import write_train_set
+from detection_assets.training.targets import write_train_set
 from detection_assets_tests.models.builders import batch, card
 from detection_assets_tests.support import Killed, current, read, stages_for
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from detection_assets.datasets.profile import image_size_for
+from detection_assets.datasets.object_sizes import image_size_for
 from detection_assets.geometry.boxes import round_up
 from detection_assets.models.auto.parts import SMALL_BATCH, Part, budget, input_size, part
 from detection_assets.models.auto.settings import AutoSettings

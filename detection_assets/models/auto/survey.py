@@ -5,8 +5,8 @@ from typing import Self
 import pandas as pd
 from pydantic import BaseModel
 
-from detection_assets.datasets.dataset import Dataset
-from detection_assets.datasets.profile import small_object_side
+from detection_assets.datasets.object_sizes import measure_objects, small_object_side
+from detection_assets.datasets.streaming import AnyDataset
 from detection_assets.store.stage import Facts
 
 LARGE_CHANGE = 2  # a ratio, either way
@@ -23,16 +23,17 @@ class TrainStatistics(Facts):
     aspect: float  # the mean of the shorter side over the longer
 
     @classmethod
-    def of(cls, train: Dataset) -> Self:
-        objects = train.instances[~train.instances.is_crowd]
+    def of(cls, train: AnyDataset) -> Self:
+        measured = measure_objects(train)
+        objects = measured[~measured.is_crowd]
         sides = train.images[["width", "height"]].astype(float)
         return cls(
             images=len(train.images),
             objects=len(objects),
             classes=sorted(objects.class_name.unique()),
-            masks=objects.rle.notna().any(),
-            crowded_image=objects.image_id.value_counts().quantile(0.95, interpolation="higher"),
-            small_object=small_object_side(train),
+            masks=objects.has_mask.any(),
+            crowded_image=objects.image.value_counts().quantile(0.95, interpolation="higher"),
+            small_object=small_object_side(measured.side, measured.class_name),
             photo_size=round(sides.max(axis=1).median()),
             aspect=(sides.min(axis=1) / sides.max(axis=1)).mean(),
         )
