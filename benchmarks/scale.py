@@ -1,5 +1,6 @@
-"""Training's private memory on 5,000 and 50,000 synthetic images, and what each image costs before it. Linux only."""
+"""The memory of each stage up to training, on synthetic images from two sources. Linux only."""
 
+import argparse
 import subprocess
 import tempfile
 import time
@@ -28,15 +29,25 @@ def megabytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
+def run(folder, count, image_size):
+    half = count // 2
+    write_boxes(folder / "first", range(half), ["yolo"])
+    write_boxes(folder / "second", range(half - count // 100, count), ["yolo"])  # which corrects 1%
+    model = {"image_size": image_size, "batch_size": 8, "minutes": 0.3}
+    data = project(folder, sources=[{"path": "first"}, {"path": "second"}], models={"m": model})
+    for selection in ("*d/masks", "d/splits,d/audit", "d/profile", "d/m/targets"):
+        seconds, resident, _ = measured(*materialise(selection))
+        print(f"{count:,} images, {selection}: {seconds:.1f} s, {resident:.0f} MB resident", flush=True)
+    sizes = {name: megabytes(data.store.root / name) for name in ("artifacts", "cache/d/shards")}
+    print(f"  on disk: {sizes} MB, for {data.splits().splits.facts.train:,} training images")
+    print(f"  training: {private_peak(materialise('d/m/model')):.0f} MB private", flush=True)
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for before, count in ((0, 5_000), (5_000, 50_000)):
-            write_boxes(Path(scratch, "data"), range(before, count), ["yolo"])
-            model = {"image_size": 256, "batch_size": 8, "minutes": 0.3}
-            data = project(Path(scratch, str(count)), path="../data", models={"m": model})
-            for stage, selection in (("to the audit", "*d/audit"), ("targets", "d/m/targets")):
-                seconds, resident, _ = measured(*materialise(selection))
-                print(f"{count:,} images, {stage}: {seconds:.1f} s, {resident:.0f} MB resident")
-            sizes = {name: megabytes(data.store.root / name) for name in ("artifacts", "cache/d/shards")}
-            print(f"  on disk: {sizes} MB, for {data.splits().splits.facts.train:,} training images")
-            print(f"  training: {private_peak(materialise('d/m/model')):.0f} MB private", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", nargs="+", type=int, default=[20_000, 200_000])
+    parser.add_argument("--image-size", type=int, default=64)
+    options = parser.parse_args()
+    for count in options.images:
+        with tempfile.TemporaryDirectory() as scratch:
+            run(Path(scratch), count, options.image_size)

@@ -9,12 +9,13 @@ import pandas as pd
 from detection_assets.commands.datasets import print_problems
 from detection_assets.commands.output import plain
 from detection_assets.datasets.audit import Finding
+from detection_assets.datasets.mirror import original
 from detection_assets.datasets.plausibility import check_plausible
 from detection_assets.errors import UserError
 from detection_assets.models.auto.settings import AUTO
 from detection_assets.models.kinds import DEFAULT_KIND
 from detection_assets.pipeline.dataset import DatasetPipeline
-from detection_assets.pipeline.sources import SourcePipeline, mirror_of
+from detection_assets.pipeline.sources import SourcePipeline
 from detection_assets.project import (
     DatasetSettings,
     Project,
@@ -113,7 +114,7 @@ def _inspect(source: SourcePipeline, problems: pd.DataFrame, path: Path | Url) -
     print_problems(problems)
     check_plausible(masks.facts.doubts, path)
     for folder, count in list(annotations.unlabelled.items())[:5]:
-        place = mirror_of(source.cache).original(Path(folder))
+        place = original(folder)
         if isinstance(place, Url) or not place.is_relative_to(source.cache.store.root):  # an archive's do not last
             setting = f"unlabelled: {_written(place)}"
             print(f"{count:,} images have no labels. For predictions on them, add `{setting}`.")

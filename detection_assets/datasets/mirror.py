@@ -1,6 +1,7 @@
 """Local copies of what lies in object storage, which are then read as any folder is."""
 
 import os
+import re
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from detection_assets.store.buckets import Client, Url
 
 _CONNECTIONS = 16
 _BATCH = 2000  # of downloads that are queued at once
+_COPY = re.compile(r".*/cache/[^/]+/buckets/(s3|gs)/(.+)")
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,6 @@ class Mirror:
 
     def local(self, place: Path | Url) -> Path:
         return self.root / place.scheme / place.path if isinstance(place, Url) else place
-
-    def original(self, local: Path) -> Path | Url:
-        if not local.is_relative_to(self.root):
-            return local
-        scheme, *parts = local.relative_to(self.root).parts
-        return Url(scheme, PurePosixPath(*parts))
 
     def photos(self, place: Path | Url) -> Path:
         """Bring a folder of photos, or an archive, up to date."""
@@ -87,6 +83,12 @@ class Mirror:
 
     def _lock(self) -> FileLock:
         return FileLock(self.root.with_name(f".{self.root.name}.lock"))
+
+
+def original(path: str) -> Path | Url:
+    """The object that a file in a store's mirror is a copy of. Any other file is itself."""
+    copy = _COPY.fullmatch(path)
+    return Url(copy[1], PurePosixPath(copy[2])) if copy else Path(path)
 
 
 def _listed(client: Client, url: Url) -> dict[str, str]:

@@ -9,6 +9,7 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup, escape
 
+from detection_assets.datasets.mirror import original
 from detection_assets.wording import counted, listed
 
 _CODE = re.compile(r"`([^`]+)`")
@@ -45,7 +46,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "signed": signed, "duration": duration, "sentence": _sentence}
-    environment.filters |= {"thousands": "{:,}".format, "counted": counted, "listed": listed}
+    environment.filters |= {"thousands": "{:,}".format, "counted": counted, "listed": listed, "original": original}
     return environment
 
 

@@ -65,6 +65,12 @@ def test_a_bucket_gives_what_a_disk_gives_and_each_object_is_fetched_once(url, p
     assert proxy.requests == [("GET", proxy.listings[0])]
 
 
+def test_a_gallery_names_a_photo_by_its_url(url, tmp_path):
+    data = project(tmp_path, path=url)
+    run_data(data)
+    assert f"<span>{url}/JPEGImages/é 3+.png</span>" in data.profile()[1].read_text()
+
+
 def test_changes_are_known_by_etag_and_damaged_copies_are_fetched_again(url, storage, proxy, tmp_path):
     data = project(tmp_path, path=url)
     run_data(data)
