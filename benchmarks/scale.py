@@ -10,6 +10,7 @@ import psutil
 
 from benchmarks.common import materialise, measured, project
 from benchmarks.ingest import write_boxes
+from detection_assets.training.image_cache import SHARDS
 
 
 def private_peak(command):
@@ -38,8 +39,10 @@ def run(folder, count, image_size):
     for selection in ("*d/masks", "d/splits,d/audit", "d/profile", "d/m/targets"):
         seconds, resident, _ = measured(*materialise(selection))
         print(f"{count:,} images, {selection}: {seconds:.1f} s, {resident:.0f} MB resident", flush=True)
-    sizes = {name: megabytes(data.store.root / name) for name in ("artifacts", "cache/d/shards")}
-    print(f"  on disk: {sizes} MB, for {data.splits().splits.facts.train:,} training images")
+    sizes = (
+        f"{megabytes(data.cache.home()):.0f} MB of tables and {megabytes(data.cache.memos / SHARDS):.0f} MB of shards"
+    )
+    print(f"  on disk: {sizes}, for {data.splits().splits.facts.train:,} training images")
     print(f"  training: {private_peak(materialise('d/m/model')):.0f} MB private", flush=True)
 
 

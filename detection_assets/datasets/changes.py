@@ -8,6 +8,7 @@ import pandas as pd
 
 from detection_assets.datasets.dataset import Dataset
 from detection_assets.geometry.boxes import XYXY, box_iou
+from detection_assets.store.tables import SNAPSHOT_IMAGES
 
 _SAME_OBJECT_IOU = 0.5
 _ROUNDING = 0.01  # pixels, by which a format may move a box; 1 where the photo was resized
@@ -27,7 +28,7 @@ class Snapshot(NamedTuple):
             attributes=instances.attributes.map(lambda names: "\n".join(sorted(names))) if dataset.attribute_ids else ""
         )
         return cls(
-            dataset.images[["image_id", "content_hash", "source", "split", "width", "height"]],
+            dataset.images[SNAPSHOT_IMAGES.names],
             instances[["image_id", "class_name", *XYXY]].assign(
                 mask=pd.util.hash_pandas_object(instances.rle.fillna(""), index=False),
                 traits=pd.util.hash_pandas_object(traits, index=False),

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from detection_assets.datasets.class_names import kept_among
 from detection_assets.datasets.corrections import FLAGS, Correction, moved, same_pictures
@@ -84,13 +83,13 @@ def merge(
         joinings[source.name] = _Joining(source.instances, spellings, new_ids, pairs)
 
     problems: Problems = []
+    parts = _merged_objects(list(joinings.values()), images, instances.parent, problems)
+    tables.write_frames(instances, parts, tables.INSTANCES)
     present: set[str] = set()
     with_masks = 0
-    with pq.ParquetWriter(instances, tables.INSTANCES) as writer:
-        for part in _merged_objects(list(joinings.values()), images, instances.parent, problems):
-            writer.write_table(tables.from_frame(part, tables.INSTANCES))
-            present.update(part.class_name.unique())
-            with_masks += part.rle.count()
+    for _, batch in tables.read_batches(instances, ["class_name", "rle"]):
+        present.update(batch["class_name"].unique().to_pylist())
+        with_masks += len(batch) - batch["rle"].null_count
     return Merged(
         images=_with_unknown_classes(images, present),
         class_ids=class_ids,

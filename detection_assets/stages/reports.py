@@ -129,8 +129,7 @@ class WriteReport(Stage[ReportFacts]):
     def _training(self) -> TrainingFacts:
         model = self.evaluation.model
         data = self.dataset.data
-        labels = data.load(objects_in=("train",)).instances.class_name.value_counts().to_dict()
-        facts = TrainingFacts(labels, data.splits.facts.train)
+        facts = TrainingFacts(data.class_counts("train"), data.splits.facts.train)
         if not isinstance(model.card, ModelCard):
             return facts
         return facts._replace(

@@ -86,6 +86,12 @@ class SplitDataset:
         aliases = self.splits.table("aliases")
         return Dataset(images, instances, facts.class_ids, facts.attribute_ids, self.masks.facts.dialect, aliases)
 
+    def class_counts(self, split: str) -> dict[str, int]:
+        """How many objects the split has of each class that it has."""
+        images = self.splits.table("images", ["image_id", "split"])
+        objects = read_objects(self.instances_file, images, self.splits.facts.class_ids)
+        return Census.of(images.assign(split=images.split.where(images.split == split)), objects).classes
+
     def stream(self, scratch: Path) -> StreamedDataset:
         """Every image and object."""
         dataset = self.load(objects_in=())

@@ -26,12 +26,14 @@ class Snapshots:
         with self.state.locked("memory"):
             if self.name_of(version) or self.state.store.read_only:
                 return
-            snapshot = Snapshot.of(data.load())
-            name = fingerprint(*snapshot)
+            dataset = data.stream(self.state.folder)
+            name = fingerprint([fingerprint(*Snapshot.of(part)) for part in dataset.parts()])
             if not (folder := self.state.folder / "snapshots" / name).exists():
                 with publishing(folder) as draft:
-                    for part, table in snapshot._asdict().items():
-                        tables.write_table(draft / f"{part}.parquet", table)
+                    images = dataset.images.dropna(subset="split")
+                    labels = (Snapshot.of(part).labels for part in dataset.parts())
+                    tables.write_table(draft / "images.parquet", images, tables.SNAPSHOT_IMAGES)
+                    tables.write_frames(draft / "labels.parquet", labels, tables.SNAPSHOT_LABELS)
             self.state.write(f"snapshots/{version}.json", _Record(snapshot=name))
 
     def name_of(self, version: str) -> str | None:

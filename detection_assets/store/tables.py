@@ -76,6 +76,10 @@ SUSPECTS = pa.schema(
     {"rank": _WHOLE, "id": _TEXT, "image_id": _TEXT, "path": _TEXT, "source": _TEXT, "split": _TEXT, "kind": _TEXT}
     | {"labelled_as": _TEXT, "class_name": _TEXT, "suspicion": _REAL, **_BOX, **_SIZE, "content_hash": _TEXT}
 )
+SNAPSHOT_IMAGES = pa.schema({"image_id": _TEXT, "content_hash": _TEXT, "source": _TEXT, "split": _TEXT, **_SIZE})
+SNAPSHOT_LABELS = pa.schema(
+    {"image_id": _TEXT, "class_name": _TEXT, **_BOX, "mask": pa.uint64(), "traits": pa.uint64()}
+)
 DISMISSALS = pa.schema({"content_hash": _TEXT, "kind": _TEXT, "class_name": _TEXT, **_BOX})  # boxes are in fractions
 MODEL_MASKS = pa.schema({"content_hash": _TEXT, "class_name": _TEXT, **_BOX, "rle": _TEXT, "made_by": _TEXT})
 
@@ -111,6 +115,13 @@ def write_table(path: Path, table: pd.DataFrame | pa.Table, schema: pa.Schema | 
         table = from_frame(table, schema) if schema else pa.Table.from_pandas(table, preserve_index=False)
     with publishing(path) as draft:
         pq.write_table(table.replace_schema_metadata(), draft, _ROW_GROUP)
+
+
+def write_frames(path: Path, frames: Iterable[pd.DataFrame], schema: pa.Schema) -> None:
+    """The same for a table that may be too large to hold."""
+    with publishing(path) as draft, pq.ParquetWriter(draft, schema) as writer:
+        for frame in frames:
+            writer.write_table(from_frame(frame, schema))
 
 
 def read_table(path: Path | str, columns: list[str] | None = None) -> pd.DataFrame:
