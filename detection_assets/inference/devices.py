@@ -100,12 +100,6 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def cpu_power() -> int:
-    """The cores that PyTorch uses. One with bfloat16 counts twice."""
-    gain = 1 if choose_hardware("cpu").dtype == torch.float32 else 2
-    return gain * torch.get_num_threads()
-
-
 @contextmanager
 def reserved(hardware: Hardware, devices: int = 1) -> Iterator[Hardware]:
     """Hold a GPU, as the current one, by a file lock that the system frees if the process dies.

@@ -25,7 +25,7 @@ def survey_for(dataset: DatasetPipeline, model: str, train: Subset, *, afresh: b
     return survey
 
 
-def _cpu_power() -> int:
-    from detection_assets.inference.devices import cpu_power
+def _cpu_power() -> float:
+    from detection_assets.training import probe
 
-    return cpu_power()
+    return probe.cpu_power()

@@ -1,12 +1,14 @@
 """Trying published models, untrained, on a few training images. It runs on the CPU, so that any machine agrees."""
 
 import tempfile
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import timm
 import torch
 from torch.nn import functional
 from torchvision.transforms.functional import normalize
@@ -19,7 +21,7 @@ from detection_assets.evaluation import coco
 from detection_assets.evaluation.eval_set import EvalSet
 from detection_assets.geometry.framing import Framing, Resize
 from detection_assets.inference.detections import detect, load_pictures
-from detection_assets.inference.devices import choose_hardware
+from detection_assets.inference.devices import choose_hardware, keep_freed_memory
 from detection_assets.inference.torch_engine import as_input, place, torch_engine
 from detection_assets.models import segmenter
 from detection_assets.models.design import design_card
@@ -38,6 +40,8 @@ SIMILARITY_IMAGES = 24
 _PROMPTS_AN_IMAGE = 10
 _SEGMENTER_SIZE = 512
 _SIMILARITY_SIZE = 224
+_TIMED_BACKBONE = "mobilenetv4_conv_small"
+_CORE_SECONDS_A_STEP = 0.2  # of that backbone, on the core whose costs the plans count
 
 
 @torch.no_grad()
@@ -87,6 +91,21 @@ def segmenter_iou(name: str, train: AnyDataset) -> float:
             gt_masks = targets.masks_in(images, gt_idxs, found.mask_window, masks.shape[1]) > 0.5
             ious.append((masks & gt_masks).sum(dim=(1, 2)) / (masks | gt_masks).sum(dim=(1, 2)).clamp(min=1))
     return torch.cat(ious).mean().item()
+
+
+def cpu_power() -> float:
+    """How many of the plans' cores this machine is worth. Counting its own misses shared ones, and bfloat16."""
+    keep_freed_memory()
+    hardware = choose_hardware("cpu")
+    network = timm.create_model(_TIMED_BACKBONE).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    images = as_input(torch.randint(256, (8, 192, 256, 3)))
+
+    def step() -> None:
+        with hardware.autocast():
+            loss = network.forward_features(images).square().mean()
+        loss.backward()
+
+    return round(_CORE_SECONDS_A_STEP / min(timeit.repeat(step, number=1, repeat=5)), 2)
 
 
 def _sample(train: AnyDataset, images: int, *, masks_only: bool = False) -> Dataset:

@@ -28,7 +28,7 @@ def test_counts_co_occurrence_and_shift():
 def test_shift_is_scipys_kolmogorov_smirnov_distance(train, val):
     rows = [(str(number), "cat", 0, 0, side, side) for number, side in enumerate(train + val)]
     figures = profiled(labelled(rows), ["train"] * len(train) + ["val"] * len(val))
-    assert figures.shift["val"]["object size"] == pytest.approx(ks_2samp(train, val, method="asymp").statistic)
+    assert figures.shift["val"]["object size"] == pytest.approx(ks_2samp(train, val).statistic)
 
 
 def test_smaller_objects_ask_for_a_larger_input():

@@ -115,6 +115,7 @@ def standing_in(machine):
         "training.probe.similarity": lambda *given: 16 * probe(*given) % 1,
         "training.probe.detector_ap": probe,
         "training.probe.segmenter_iou": lambda *given: 0.6 + 0.4 * probe(*given),
+        "training.probe.cpu_power": lambda: 2,
         "training.recipe.fit": fit,
         "training.torchrun.fit_on_ranks": fit,
         "training.search.search": search,
@@ -211,7 +212,8 @@ def _model_report(inputs):
 
 
 def _profile_report(inputs):
-    return digest(inputs.dataset.images, inputs.dataset.instances, vars(inputs) | {"dataset": None})
+    dataset = inputs.dataset.of_images(inputs.dataset.images)
+    return digest(dataset.images, dataset.instances, vars(inputs) | {"dataset": None})
 
 
 def _leaderboard(title, ranking, history):

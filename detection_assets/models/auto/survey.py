@@ -58,4 +58,4 @@ class Survey(BaseModel):
     data_version: str  # of train, when it was taken
     statistics: TrainStatistics
     probe: ProbeResult
-    cpu_power: int  # in float32 cores
+    cpu_power: float  # in the cores whose costs the plans count
