@@ -48,9 +48,10 @@ def suppress(
         chosen = chosen[rows_where(chosen[:, 0] >= 0)[:, 0]]  # all of them, since the graph takes `count` at its word
         return chosen[:, 0], chosen[:, 2]
     kept = [
-        batched_nms(boxes[image, :count], scores[image, :count], groups[image, :count], iou)[:limit]
+        batched_nms(boxes[image, :count], scores[image, :count], groups[image, :count], iou)
         for image, count in enumerate((scores > min_score).sum(dim=1).tolist())
     ]
+    kept = [rows.sort().values[:limit] for rows in kept]  # torchvision orders equal scores differently on each device
     return torch.cat([torch.full_like(rows, image) for image, rows in enumerate(kept)]), torch.cat(kept)
 
 

@@ -43,6 +43,7 @@ def planned(asked=None, cpu_power=2, **facts):
         ({"minutes": 1}, {"cpu_power": 32}, FROZEN | {"image_size": 640, "minutes": 1}),
         ({"minutes": 10}, {"similarity": 0.9}, {"size": "small", "image_size": 544, "minutes": 10}),
         ({"minutes": 10}, {"similarity": 0.9, "cpu_power": 0.8}, {"size": "small", "image_size": 416, "minutes": 10}),
+        ({"plan_for": "gpu"}, {"similarity": 0.9, "images": 200}, {"size": "small", "image_size": 960, "epochs": 70}),
         ({"plan_for": "gpu"}, {}, {"size": "large", "image_size": 960, "epochs": 43}),
         ({"epochs": 2, "image_size": 96}, {}, {"size": "medium", "image_size": 96, "epochs": 2}),
         ({"tile": 512}, {"detector_ap": 0.9}, {"size": "small", "tile": 512, "epochs": 12}),

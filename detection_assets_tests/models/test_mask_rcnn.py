@@ -6,6 +6,7 @@ from torchvision.models.detection.image_list import ImageList
 from detection_assets.errors import UserError
 from detection_assets.inference.devices import choose_hardware
 from detection_assets.inference.torch_engine import torch_engine
+from detection_assets.models.mask_rcnn import inference
 from detection_assets.models.mask_rcnn.detector import MaskRcnn
 from detection_assets.release.conversion import remove_nms
 from detection_assets_tests.models.builders import card, exported
@@ -37,6 +38,17 @@ def test_prediction_equals_torchvisions_own(backbone, shape):
         assert torch.allclose(ours.box[:5], theirs["boxes"][:5], atol=0.01)
         assert torch.allclose(ours.mask[:5], theirs["masks"][:5, 0], atol=1e-3)
         assert (ours.label[:5] + 1).tolist() == theirs["labels"][:5].tolist()
+
+
+@torch.no_grad()
+def test_of_anchors_that_tie_the_first_are_proposed():
+    detector = MaskRcnn(card("mask_rcnn", instances=True, channels=16)).eval()
+    for parameter in detector.rpn.head.parameters():
+        parameter.zero_()
+    images = torch.zeros(1, 3, 320, 320)
+    proposals, real = inference.propose(detector.rpn, list(detector._maps(images).values()), images)
+    assert real[0, 0]
+    assert proposals[0, 0].tolist() == detector.rpn.anchor_generator.cell_anchors[0][0].clamp(min=0).tolist()
 
 
 def test_its_onnx_form_takes_any_batch_and_size(tmp_path):

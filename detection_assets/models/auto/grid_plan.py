@@ -15,6 +15,8 @@ _ENLARGING = 1.4  # of a photo, at most
 _ENOUGH_EPOCHS = 25  # without an encoder, a larger input must leave these
 _FREEZING_EPOCHS = 60  # with fewer, more epochs gain more than a backbone that learns
 _SMALL_BATCH_IMAGES = 200
+_MOST_EPOCHS = 150
+_MOST_UNIFORM_EPOCHS = 70  # images that are much alike are overfitted sooner
 
 _CPU_SECONDS = 1400  # the default budget
 _GPU_PIXELS = 1.5e10
@@ -53,11 +55,14 @@ class GridPlanner:
 
     def _completed(self, start: Part, size: int, epochs: float) -> list[Part]:
         statistics = self.survey.statistics
-        batch = {"batch_size": SMALL_BATCH} if statistics.images < _SMALL_BATCH_IMAGES else {}
+        is_small = statistics.images < _SMALL_BATCH_IMAGES
+        batch = {"batch_size": SMALL_BATCH} if is_small else {}
+        is_uniform = self.survey.probe.similarity >= UNIFORM_SIMILARITY
+        most_epochs = _MOST_UNIFORM_EPOCHS if is_uniform and not is_small else _MOST_EPOCHS
         return [
             start._replace(values=start.values | batch),
             input_size(self.asked, statistics, size),
-            budget(self.asked, statistics, min(max(round(epochs), 12), 150)),
+            budget(self.asked, statistics, min(max(round(epochs), 12), most_epochs)),
         ]
 
     def _sizes(self, least: int) -> list[int]:

@@ -14,7 +14,7 @@ AUTO = "auto"
 class AutoSettings(ModelSettings):
     """Whatever is given is passed on to the kind that is chosen."""
 
-    revision = 1 + GridSettings.revision + HuggingFaceSettings.revision  # the first term is the plan's own
+    revision = 2 + GridSettings.revision + HuggingFaceSettings.revision  # the first term is the plan's own
     predicts_instances = True
 
     kind: Literal["auto"] = "auto"

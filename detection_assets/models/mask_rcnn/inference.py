@@ -22,7 +22,7 @@ def propose(rpn: Any, maps: list[Tensor], images: Tensor) -> tuple[Tensor, Tenso
         logits = logits.permute(0, 2, 3, 1).flatten(1)
         offsets = offsets.permute(0, 2, 3, 1).reshape(logits.shape[0], -1, 4)
         # Padded with scores of 0, so that every level gives as many, whatever the images' size.
-        logits, best = functional.pad(logits, (0, count), value=-torch.inf).topk(count, dim=1)
+        logits, best = _top(functional.pad(logits, (0, count), value=-torch.inf), count)
         best = best * (logits > -torch.inf)
         anchors = _anchors(cell_anchors.to(images.device), level_map, images)[best]
         boxes = _decoded(rpn.box_coder, offsets.gather(1, best[..., None].expand(-1, -1, 4)), anchors, images)
@@ -83,7 +83,18 @@ def _is_sized(boxes: Tensor, min_side: float) -> Tensor:
     return (boxes[..., 2:] - boxes[..., :2]).amin(dim=-1) >= min_side
 
 
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of each row, with the earlier of equal scores first, as ONNX has it.
+
+    Anchors on a flat background tie, and PyTorch would choose other ones on a GPU than on a CPU.
+    """
+    if torch.onnx.is_in_onnx_export():
+        return scores.topk(count, dim=1)
+    values, places = scores.sort(dim=1, descending=True, stable=True)
+    return values[:, :count], places[:, :count]
+
+
 def _best(rows: Tensor, scores: Tensor, limit: int) -> Tensor:
     """The best `limit` of each image's (batch, n, values) rows, by falling score."""
-    order = scores.topk(limit, dim=1).indices
+    _, order = _top(scores, limit)
     return rows.gather(1, order[..., None].expand(-1, -1, rows.shape[2]))
