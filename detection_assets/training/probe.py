@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timm
@@ -97,7 +98,8 @@ def cpu_power() -> float:
     """How many of the plans' cores this machine is worth. Counting its own misses shared ones, and bfloat16."""
     keep_freed_memory()
     hardware = choose_hardware("cpu")
-    network = timm.create_model(_TIMED_BACKBONE).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network: Any = timm.create_model(_TIMED_BACKBONE)
+    network.to(memory_format=torch.channels_last)
     images = as_input(torch.randint(256, (8, 192, 256, 3)))
 
     def step() -> None:
