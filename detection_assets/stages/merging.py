@@ -82,10 +82,10 @@ class MergeSources(Stage[MaskFacts]):
 
     def _loaded(self, name: str) -> Source:
         source = self.sources[name]
-        masks = source.masks
-        images = masks.table("images").assign(split=source.split) if source.split else masks.table("images")
-        facts = masks.facts
-        return Source(name, images, masks.folder / "instances.parquet", facts.class_ids, facts.attribute_ids)
+        images = source.masks.table("images")
+        images = images.assign(split=source.split) if source.split else images
+        facts = source.masks.facts
+        return Source(name, images, source.masks.folder / "instances.parquet", facts.class_ids, facts.attribute_ids)
 
 
 def _stacked(artifacts: list[Artifact[Any]], table: str) -> pa.Table:

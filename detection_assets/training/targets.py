@@ -34,16 +34,17 @@ def write_train_set(card: ModelCard, train: AnyDataset, shards: Path, folder: Pa
     """Write the training split's objects and cell targets into `folder`, and its images into `shards`."""
     index, images_decoded = cache_images(train.images, card.framing, shards)
     pieces = []
-    unknown = []
+    unknown_pieces = []
     for part in train.parts():
         views, objects = _views_and_objects(part, index)
         _write_objects(card, objects, folder)
         pieces.append(views[[*VIEW, "objects", "is_whole"]].assign(crowds=crowd_masks(views, part.instances)))
-        unknown.append(part.unknown(card.classes)[positions(views.image_id, part.images.image_id)])
+        unknown_pieces.append(part.unknown(card.classes)[positions(views.image_id, part.images.image_id)])
     views = _with_fewer_empty_tiles(pd.concat(pieces, ignore_index=True))
     write_table(folder / "views.parquet", views[[*VIEW, "objects"]])
     write_crowds(views.crowds, folder)
-    _write_unknown(np.concatenate(unknown)[views.index], folder)
+    unknown = np.concatenate(unknown_pieces)[views.index]
+    _append_rows(folder / "unknown.npy", unknown if unknown.any() else unknown[:, :0])
     train_set = TrainSet(card, folder, train.images, shards)
     return Written(train_set, int(views.objects.sum()), _write_cells(train_set, folder), images_decoded)
 
@@ -74,10 +75,6 @@ def _with_fewer_empty_tiles(views: pd.DataFrame) -> pd.DataFrame:
     """A large photo can be almost all background, so they are kept to the number of the other views."""
     empty = views.index[(views.objects == 0) & ~views.is_whole]
     return views.drop(np.random.default_rng(0).permutation(empty)[len(views) - len(empty) :])
-
-
-def _write_unknown(unknown: np.ndarray, folder: Path) -> None:
-    _append_rows(folder / "unknown.npy", unknown if unknown.any() else unknown[:, :0])
 
 
 def _write_objects(card: ModelCard, objects: pd.DataFrame, folder: Path) -> None:
@@ -115,8 +112,8 @@ def _write_cells(train_set: TrainSet, folder: Path) -> int:
     """Write what `CellGrid` reads, and count the objects that no cell learns."""
     collisions = 0
     for start in range(0, len(train_set), _VIEWS_A_PIECE):
-        positions = range(start, min(start + _VIEWS_A_PIECE, len(train_set)))
-        targets = train_set.batch(positions, pixels=False).targets()
+        views = range(start, min(start + _VIEWS_A_PIECE, len(train_set)))
+        targets = train_set.batch(views, pixels=False).targets()
         cells = detector_class(train_set.card.kind).encode_cells(train_set.card, targets, train_set.shape)
         if cells is None:
             break
