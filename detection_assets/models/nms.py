@@ -1,5 +1,6 @@
 """From scored cells to final detections, by class-aware non-maximum suppression."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,18 @@ NMS_IOU = 0.6
 
 
 def select(
-    boxes: Tensor, scores: Tensor, limit: int, min_scores: Tensor | None = None, iou: float = NMS_IOU
+    boxes: Tensor,
+    scores: Tensor,
+    limit: int,
+    min_scores: Tensor | None = None,
+    iou: float = NMS_IOU,
+    *,
+    refine: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Detections[Tensor], Tensor]:
     """Up to `limit` detections an image from (batch, cells, classes) scores, of those over their class's `min_scores`.
 
     `boxes` are (batch, cells, 4), or (batch, cells, classes, 4). Also returns the cell that each came from.
+    `refine` gives better boxes for the (batch, n) cells that NMS will choose among.
     """
     classes = scores.shape[2]
     flat = (scores if min_scores is None else scores * (scores > min_scores)).flatten(1)
@@ -25,7 +33,7 @@ def select(
     cells = places // classes
     labels = places % classes
     rows = cells if boxes.dim() == 3 else places
-    boxes = boxes.flatten(1, -2).gather(1, rows[..., None].expand(-1, -1, 4))
+    boxes = refine(cells) if refine else boxes.flatten(1, -2).gather(1, rows[..., None].expand(-1, -1, 4))
     image, kept = suppress(boxes, scores, labels, limit, iou, MIN_SCORE)
     return Detections(image, boxes[image, kept], scores[image, kept], labels[image, kept]), cells[image, kept]
 

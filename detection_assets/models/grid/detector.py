@@ -1,5 +1,6 @@
 """The grid detector's loss and decoding."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from detection_assets.models.grid.instances import DETAIL_STRIDE, FeatureMaps, I
 from detection_assets.models.grid.network import Head, Neck
 from detection_assets.models.grid.settings import GridSettings
 from detection_assets.models.grid.targets import STRIDES, Cells, assign
+from detection_assets.models.grid.voting import vote
 from detection_assets.models.layers import paired_iou
 from detection_assets.models.partial_labels import without_unknown
 from detection_assets.settings.card import ModelCard
@@ -33,6 +35,7 @@ class GridSpec(BackboneSpec):
     freeze_backbone: bool = False
     encoder: str | None = None
     segmenter: dict[str, Any] | None = None  # SAM's config
+    box_voting: bool = False  # a version that was measured without it stays so
 
 
 class _Outputs(NamedTuple):
@@ -79,7 +82,7 @@ class Grid(Detector[GridSettings]):
 
     @staticmethod
     def design(settings: GridSettings, shapes: ObjectShapes) -> Design:
-        spec = GridSpec(**settings.model_dump(exclude={"segmenter"}))
+        spec = GridSpec(**settings.model_dump(exclude={"segmenter"}), box_voting=True)
         design = Design(spec.model_dump(exclude_defaults=True), square_input=needs_square_input(spec.backbone))
         if not (settings.segmenter and settings.masks):
             return design
@@ -96,7 +99,12 @@ class Grid(Detector[GridSettings]):
     ) -> Detections[Tensor]:
         outputs = self._predict(images)
         boxes = outputs.cells.decode(outputs.distances)
-        detections, cell = nms.select(boxes, outputs.logits.sigmoid(), self.card.max_detections, min_scores)
+        scores = outputs.logits.sigmoid()
+        voted = None
+        if self.spec.box_voting:
+            row_lengths = images.shape[3] // outputs.cells.strides[:, 0].long()
+            voted = partial(vote, boxes, scores.amax(dim=2), row_lengths)
+        detections, cell = nms.select(boxes, scores, self.card.max_detections, min_scores, refine=voted)
         if boxes_only:
             return detections
         if self.instances:
