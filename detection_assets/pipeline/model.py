@@ -11,7 +11,7 @@ from detection_assets.evaluation.diff import Diff
 from detection_assets.evaluation.gate import Verdict, check_gate
 from detection_assets.models.ensemble import EnsembleSettings
 from detection_assets.pipeline.dataset import DatasetPipeline
-from detection_assets.pipeline.training import Training
+from detection_assets.pipeline.training import Training, uses_tta
 from detection_assets.release.format_1 import is_format_1
 from detection_assets.release.model import TrainedModel
 from detection_assets.reports.context import version_page
@@ -212,7 +212,8 @@ class ModelPipeline:
     def _differences(self, model: TrainedModel, *, gpu: bool) -> dict[str, Any]:
         if not (isinstance(self.settings, ModelSettings) and isinstance(model.card, ModelCard)):
             return {}
-        asked = Recipe.of(self.settings.for_training().sized(gpu=gpu)).values() | {"tta": self.settings.tta}
+        asked = Recipe.of(self.settings.for_training().sized(gpu=gpu)).values()
+        asked["tta"] = uses_tta(self.settings, model)
         used = asked | model.provenance.asked | {"tta": bool(model.card.tta)}
         searched = {"search", *(model.provenance.search.winner if model.provenance.search else ())}
         return {name: used[name] for name in asked if name not in searched and used[name] != asked[name]}

@@ -209,13 +209,19 @@ class Training:
     def _made_current(self, model: TrainedModel) -> TrainedModel:
         assert isinstance(model.card, ModelCard)
         name = f"{self.name}/model"
-        learnt = model.provenance.settings["augment"] if self.settings.tta else []
+        learnt = model.provenance.settings["augment"] if uses_tta(self.settings, model) else []
         passes: tuple[TtaPass, ...] = ("flip", "zoom")
         tta = [change for change in passes if change in learnt]
         if model.artifact and model.artifact.name == name and model.card.tta == tta:
             self.dataset.cache.make_current(model.artifact)
             return model
         return TrainedModel.of(self.dataset.cache.build(name, ApplyTta(model, tta)))
+
+
+def uses_tta(settings: ModelSettings, model: TrainedModel) -> bool:
+    """As the settings say, or else as `auto` chose for this model."""
+    choice = model.provenance.choice
+    return bool(choice and choice.tta) if settings.tta is None else settings.tta
 
 
 def _is_version(model: TrainedModel, version: str) -> bool:
@@ -230,7 +236,8 @@ def _chosen(request: Request, *, gpu: bool) -> tuple[ModelSettings, Choice | Non
     asked = settings.sized(gpu=gpu)
     chosen, decisions = plan(asked, request.survey)
     kept = request.survey.data_version != request.train.identity()
-    return chosen.for_training(), Choice(asked=Recipe.of(asked).values(), decisions=decisions, kept=kept)
+    choice = Choice(asked=Recipe.of(asked).values(), decisions=decisions, kept=kept, tta=chosen.tta)
+    return chosen.for_training(), choice
 
 
 def _made_by(request: Request, model: TrainedModel, *, gpu: bool) -> bool:

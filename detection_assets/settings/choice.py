@@ -15,3 +15,4 @@ class Choice(BaseModel):
     asked: dict[str, Any]  # the model's own settings
     decisions: list[Decision]
     kept: bool  # it was made for earlier data
+    tta: bool = False  # where the model's own settings leave it open

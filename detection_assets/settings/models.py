@@ -48,7 +48,7 @@ class TrainingSettings(Settings):
 
     batch_size: int | None = Field(None, ge=1, description="Over all devices. Unset: 8 to 32, by the number of images.")
     epochs: int | None = Field(None, ge=1, description="Unset, with no `minutes`: chosen from the data.")
-    minutes: float | None = Field(None, gt=0, description="A wall-clock budget, in place of `epochs`.")
+    minutes: float | None = Field(None, gt=0, description="A wall-clock budget. With `epochs`, the sooner holds.")
     learning_rate: float = Field(7e-3, gt=0, description="The peak rate of the layers that start untrained.")
     augment: Augmentations = ["mosaic", "zoom", "flip", "colour"]
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the order and the augmentation.")
@@ -125,14 +125,13 @@ class ModelSettings(RunSettings, TrainingSettings, NetworkSettings):
         return self.model_copy(update={name: fields[name].get_default(call_default_factory=True) for name in names})
 
     def _values_with(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """A new `epochs` replaces `minutes`, and the reverse."""
-        budget = {"epochs": None, "minutes": None} if changes.get("epochs") or changes.get("minutes") else {}
+        """A new `epochs` replaces a lone `minutes`, and the reverse."""
+        replaces = (changes.get("epochs") or changes.get("minutes")) and not (self.epochs and self.minutes)
+        budget = {"epochs": None, "minutes": None} if replaces else {}
         return self.model_dump(mode="json") | budget | changes
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.epochs and self.minutes:
-            raise ValueError("give `epochs` or `minutes`, not both")
         if self.batch_size and self.batch_size % self.devices:
             raise ValueError("`batch_size` must be a multiple of `devices`")
         if self.tta and not {"flip", "zoom"} & set(self.augment):

@@ -46,8 +46,10 @@ def batch_size_for(settings: ModelSettings, images: int) -> int:
 
 
 def epochs_for(settings: ModelSettings, images: int) -> int | None:
-    """None under a time budget. By default, enough to see 15,000 images, within 12 to 100 epochs."""
-    return None if settings.minutes else settings.epochs or min(max(round(15_000 / images), 12), 100)
+    """None under a time budget alone. By default, enough to see 15,000 images, within 12 to 100 epochs."""
+    if settings.epochs or settings.minutes:
+        return settings.epochs
+    return min(max(round(15_000 / images), 12), 100)
 
 
 def train(
@@ -76,24 +78,29 @@ def train(
     feed = Feed(train_set, batch_size, hardware.device, seed=settings.seed, fixed_shapes=stepper.replays)
     epochs = epochs_for(settings, len(train_set))
     steps = max(1, round(epochs * effort)) * feed.steps_an_epoch if epochs else None
+    seconds = 60 * settings.minutes * effort if settings.minutes else None
     state, best = checkpoints.restore(stepper)
     origin = called - (state.seconds or spent)
     setting_up = 0 if state.step else time.monotonic() - origin
 
     def share_done() -> float:
-        if steps:
-            return state.step / steps
-        usable = 60 * (settings.minutes or 0) * effort - state.last_validation_seconds - setting_up
-        return ranks.agreed(min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1)
+        """Of the steps or of the time, whichever is further spent."""
+        of_steps = state.step / steps if steps else 0
+        if not seconds:
+            return of_steps
+        usable = seconds - state.last_validation_seconds - setting_up
+        of_time = min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1
+        return max(of_steps, ranks.agreed(of_time))
 
     results: list[StepResult] = []
     lap = time.monotonic()
     share = share_done()
     zooms = "zoom" in settings.augment
     resizing = detector.progressive_resizing and effort > 0.5  # a short warm start has no time to grow again
-    hurried = is_cold and not steps and hardware.device.type == "cpu"  # a GPU is past its head start in a second
-    total = steps // feed.steps_an_epoch if steps else round(60 * (settings.minutes or 0) * effort)
-    with bar("Training, epochs" if steps else "Training, seconds", total) as update:
+    hurried = is_cold and bool(seconds) and hardware.device.type == "cpu"  # a GPU is past its head start in a second
+    exact_epochs = steps // feed.steps_an_epoch if steps and not seconds else None
+    total = exact_epochs or 100
+    with bar("Training, epochs" if exact_epochs else "Training, percent", total) as update:
         while not state.finished:
             torch.manual_seed(
                 int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0])
@@ -115,7 +122,7 @@ def train(
             progress.advance(share, time.monotonic() - origin)
             update(share * total)
             if epoch_ended:
-                affordable = steps or ranks.agreed(state.validation_seconds <= _VALIDATION_SHARE * (lap - origin))
+                affordable = not seconds or ranks.agreed(state.validation_seconds <= _VALIDATION_SHARE * (lap - origin))
                 stepper.share_statistics()
                 ap = _validated(state, validate, stepper.averaged) if affordable or state.finished else None
                 if ap is not None and ap >= state.best_ap:
@@ -127,7 +134,7 @@ def train(
             if saving:
                 checkpoints.save(state, stepper, best)
             if epoch_ended:
-                progress.epoch_ended(state.epochs, total if steps else None)
+                progress.epoch_ended(state.epochs, exact_epochs)
                 lap = time.monotonic()
     state.losses.check_whole(state.step, settings.learning_rate)
     if stepper.pieces > 1:

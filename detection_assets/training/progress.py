@@ -32,7 +32,7 @@ class Progress:
         if self.epochs_table:
             write_epochs(self.epochs_table, epochs)
         last = epochs[-1]
-        place = f" of {total}" if total else f", at {self._share:.0%} of the time"
+        place = f" of {total}" if total else f", at {self._share:.0%} of the budget"
         logger.info(f"Epoch {last.epoch}{place}: {_described(last)}, ETA {self._left}")
         if self._watch and last.val_ap is not None:
             self._watch(self._share, last.val_ap)

@@ -21,6 +21,8 @@ PHOTOS = {"images": 500, "objects": 2000, "classes": ["a"], "masks": False, "cro
 PHOTOS |= {"small_object": 0.05, "photo_size": 1000, "aspect": 0.75}
 DECODER = {"checkpoint": starts.DETECTOR, "fine_tune": "decoder", "batch_size": 4}
 FROZEN = {"size": "medium", "freeze_backbone": True}
+SMALL = {"size": "small", "tta": True}
+UNIFORM = {"similarity": 0.9}
 
 
 def planned(asked=None, cpu_power=2, **facts):
@@ -37,13 +39,16 @@ def planned(asked=None, cpu_power=2, **facts):
         ({}, {"detector_ap": 0.5, "images": 50}, DECODER | {"image_size": 960, "epochs": 10}),
         ({}, {}, FROZEN | {"image_size": 640, "epochs": 24}),
         ({}, {"images": 50}, {"size": "medium", "image_size": 640, "epochs": 150, "batch_size": 4}),
-        ({}, {"images": 50_000}, {"size": "small", "image_size": 416, "epochs": 12}),
-        ({}, {"similarity": 0.9}, {"size": "small", "image_size": 608, "epochs": 25}),
-        ({"minutes": 1}, {}, {"size": "small", "image_size": 416, "minutes": 1}),
-        ({"minutes": 1}, {"cpu_power": 32}, FROZEN | {"image_size": 640, "minutes": 1}),
-        ({"minutes": 10}, {"similarity": 0.9}, {"size": "small", "image_size": 544, "minutes": 10}),
-        ({"minutes": 10}, {"similarity": 0.9, "cpu_power": 0.8}, {"size": "small", "image_size": 416, "minutes": 10}),
-        ({"plan_for": "gpu"}, {"similarity": 0.9, "images": 200}, {"size": "small", "image_size": 960, "epochs": 70}),
+        ({}, {"images": 50_000}, SMALL | {"image_size": 416, "epochs": 12}),
+        ({}, UNIFORM, SMALL | {"image_size": 608, "epochs": 25}),
+        ({"augment": ["colour"]}, UNIFORM, {"size": "small", "augment": ["colour"], "image_size": 608, "epochs": 25}),
+        ({"minutes": 1}, {}, SMALL | {"image_size": 416, "minutes": 1, "epochs": 150}),
+        ({"minutes": 1}, {"cpu_power": 32}, FROZEN | {"image_size": 640, "minutes": 1, "epochs": 150}),
+        ({"minutes": 10}, UNIFORM, SMALL | {"image_size": 544, "minutes": 10, "epochs": 70}),
+        ({"minutes": 10}, UNIFORM | {"cpu_power": 0.8}, SMALL | {"image_size": 416, "minutes": 10, "epochs": 70}),
+        ({"minutes": 10, "epochs": 200}, UNIFORM, SMALL | {"image_size": 544, "minutes": 10, "epochs": 200}),
+        ({"minutes": 10}, {"detector_ap": 0.5}, DECODER | {"image_size": 960, "minutes": 10, "epochs": 50}),
+        ({"plan_for": "gpu"}, UNIFORM | {"images": 200}, SMALL | {"image_size": 960, "epochs": 70}),
         ({"plan_for": "gpu"}, {}, {"size": "large", "image_size": 960, "epochs": 43}),
         ({"epochs": 2, "image_size": 96}, {}, {"size": "medium", "image_size": 96, "epochs": 2}),
         ({"tile": 512}, {"detector_ap": 0.9}, {"size": "small", "tile": 512, "epochs": 12}),
@@ -65,6 +70,10 @@ def test_the_plan(asked, facts, expected):
 def test_sam_makes_the_masks_only_where_it_fits_the_labels(facts, kind, segmenter):
     settings = planned(masks=True, **facts).settings
     assert (settings.kind, (settings.segmenter, settings.segmenter_size)) == (kind, segmenter)
+
+
+def test_sam_is_too_heavy_for_tta():
+    assert [planned(masks=True, segmenter_iou=iou, **UNIFORM).settings.tta for iou in (0.5, 0.9)] == [True, False]
 
 
 def test_any_data_gets_valid_settings_that_keep_what_was_asked():

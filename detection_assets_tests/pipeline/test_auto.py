@@ -54,6 +54,18 @@ def test_the_probe_sees_train_alone_and_other_settings_do_not_repeat_it(world, d
     assert ModelPipeline(world.pipeline(), "auto").overrides(model) == {"epochs": 3}
 
 
+def test_its_choice_of_tta_yields_to_a_setting_without_training(world, detector_ap):
+    detector_ap.return_value = 0.1
+    with mock.patch("detection_assets.training.probe.similarity", return_value=0.9):
+        chosen = trained(world)
+    assert chosen.card.tta == ["flip", "zoom"]
+    assert ModelPipeline(world.pipeline(), "auto").overrides(chosen) == {}
+    world.machine.trainings.clear()
+    plain = trained(world, overrides={"tta": False})
+    assert (plain.card.tta, plain.version, world.machine.trainings) == ([], chosen.provenance.twin_version, [])
+    assert ModelPipeline(world.pipeline(), "auto").overrides(plain) == {"tta": False}
+
+
 def test_other_hardware_retrains_nothing_until_the_data_changes(world, detector_ap):
     on_cpu = trained(world)
     world.machine.gpu = True

@@ -326,7 +326,7 @@ def _check_the_models(world, dataset, overrides):
             for gpu in (False, True)
         ]
         assert min(differences, key=len) <= ignored
-        assert bool(model.card.tta) == settings.tta
+        assert bool(model.card.tta) == (model.provenance.choice.tta if settings.tta is None else settings.tta)
         assert settings.warm_start or not model.provenance.parent
         assert settings.tile or weights["objects"] == len(train.instances)
 

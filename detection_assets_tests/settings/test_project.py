@@ -30,7 +30,6 @@ def test_paths_start_at_the_project_file(tmp_path, monkeypatch):
         ("{paht: x}", r"unknown key `paht` \(did you mean `path`\?\); the keys are path, source"),
         ("{path: x, format: xml}", "datasets.d.format: .*'rle_csv', 'voc'"),
         ("{path: x, models: {m: {kind: ssd}}}", "'grid', 'yolo_v1', 'mask_rcnn'"),
-        ("{path: x, models: {m: {epochs: 1, minutes: 1}}}", "not both"),
         ("{path: x, models: {m: {epochs: 0}}}", "epochs: .*greater than or equal to 1"),
         ("{path: x, models: {m: {image_size: 300}}}", "image_size: .*multiple of 32"),
         ("{path: x, models: {m: {devices: 3, batch_size: 8}}}", "multiple of `devices`"),
@@ -67,6 +66,11 @@ def test_a_run_can_swap_the_kind_of_budget():
     settings = GridSettings(minutes=5)
     changed = settings.overridden(settings.model_dump(mode="json") | {"epochs": 3})
     assert (changed.epochs, changed.minutes) == (3, None)
+
+
+def test_a_run_changes_one_of_two_budgets_alone():
+    changed = GridSettings(minutes=5, epochs=9).overridden({"epochs": 3})
+    assert (changed.epochs, changed.minutes) == (3, 5)
 
 
 def test_adding_keeps_comments_and_init_overwrites_nothing(tmp_path):

@@ -68,8 +68,9 @@ def test_the_best_epoch_is_kept_and_the_last_beside_it(tmp_path, shapes, monkeyp
     assert not torch.equal(*steps)
 
 
-def test_even_a_budget_that_is_already_spent_gives_a_model(tmp_path, shapes):
-    assert stages_for(tmp_path, shapes, epochs=None, minutes=1e-5).model().provenance.training.epochs == 1
+@pytest.mark.parametrize(("epochs", "minutes", "trained"), [(None, 1e-5, 1), (3, 1e-5, 1), (2, 1e3, 2)])
+def test_the_first_budget_to_be_spent_ends_the_training(tmp_path, shapes, epochs, minutes, trained):
+    assert stages_for(tmp_path, shapes, epochs=epochs, minutes=minutes).model().provenance.training.epochs == trained
 
 
 @pytest.mark.parametrize(

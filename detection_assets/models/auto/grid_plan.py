@@ -62,7 +62,7 @@ class GridPlanner:
         return [
             start._replace(values=start.values | batch),
             input_size(self.asked, statistics, size),
-            budget(self.asked, statistics, min(max(round(epochs), 12), most_epochs)),
+            budget(self.asked, statistics, min(max(round(epochs), 12), most_epochs), most_epochs),
         ]
 
     def _sizes(self, least: int) -> list[int]:

@@ -27,8 +27,13 @@ def input_size(asked: AutoSettings, statistics: TrainStatistics, size: int) -> P
     return part("Input size", f"{size} px", reason, image_size=size)
 
 
-def budget(asked: AutoSettings, statistics: TrainStatistics, epochs: int) -> Part:
-    if asked.minutes or asked.epochs:
-        return part("Budget", f"{asked.epochs} epochs" if asked.epochs else f"{asked.minutes:g} min", "It was given.")
+def budget(asked: AutoSettings, statistics: TrainStatistics, epochs: int, most_epochs: int) -> Part:
+    """`epochs` suits the hardware, and `most_epochs` is where a given time ends early."""
+    if asked.epochs:
+        limit = f", within {asked.minutes:g} min" if asked.minutes else ""
+        return part("Budget", f"{asked.epochs} epochs{limit}", "It was given.")
+    if asked.minutes:
+        choice = f"{asked.minutes:g} min, or {most_epochs} epochs if they end sooner"
+        return part("Budget", choice, "The time was given, and more epochs tend to overfit.", epochs=most_epochs)
     reason = f"That suits {statistics.images:,} training images on a {asked.plan_for.upper()}."
     return part("Budget", f"{epochs} epochs", reason, epochs=epochs)

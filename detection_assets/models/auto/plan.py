@@ -1,7 +1,7 @@
 """From a survey to a model's settings, with the reason for each decision. The manual says how the rules were chosen."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from detection_assets.models.auto import starts
 from detection_assets.models.auto.grid_plan import GridPlanner
@@ -18,6 +18,7 @@ FAMILIAR_AP = 0.3  # of the untrained detector
 FITTING_IOU = 0.8  # of the segmenter's masks
 
 _FULL_FINE_TUNING_IMAGES = 1000  # from here on, and on a GPU, the detector's trunk learns too
+_MOST_DETECTOR_EPOCHS = 50
 _SEGMENTER_OBJECT_SIDE = 64  # that a small object should have, in the segmenter's pixels
 
 
@@ -33,9 +34,21 @@ def plan(asked: AutoSettings, survey: Survey) -> Plan:
     kind: type[ModelSettings] = GridSettings if obstacle else HuggingFaceSettings
     parts = GridPlanner(asked, survey).parts(obstacle) if obstacle else _detector(asked, survey)
     parts += [masks] if masks else []
-    values = {name: value for each in parts for name, value in each.values.items()}
+    parts += _tta(asked, _values(parts))
     given = {name: value for name, value in keyed_fields(asked).items() if name != "plan_for"}
-    return Plan(kind(**values | given), [each.decision for each in parts])
+    return Plan(kind(**_values(parts) | given), [each.decision for each in parts])
+
+
+def _values(parts: list[Part]) -> dict[str, Any]:
+    return {name: value for each in parts for name, value in each.values.items()}
+
+
+def _tta(asked: AutoSettings, chosen: dict[str, Any]) -> list[Part]:
+    is_light = chosen.get("size") == "small" and "segmenter" not in chosen and not asked.tile
+    if not (is_light and {"flip", "zoom"} & set(asked.augment)):
+        return []
+    reason = "So light a network can afford up to four passes over each image."
+    return [part("Prediction", "fused over flips and scales, unless `tta` is false", reason, tta=True)]
 
 
 def _crowding(statistics: TrainStatistics) -> str:
@@ -79,4 +92,5 @@ def _detector(asked: AutoSettings, survey: Survey) -> list[Part]:
         fine_tune="all" if whole else "decoder",
         batch_size=None if whole else SMALL_BATCH,
     )
-    return [start, input_size(asked, statistics, starts.detector_size(statistics)), budget(asked, statistics, epochs)]
+    size = input_size(asked, statistics, starts.detector_size(statistics))
+    return [start, size, budget(asked, statistics, epochs, _MOST_DETECTOR_EPOCHS)]

@@ -14,13 +14,14 @@ AUTO = "auto"
 class AutoSettings(ModelSettings):
     """Whatever is given is passed on to the kind that is chosen."""
 
-    revision = 2 + GridSettings.revision + HuggingFaceSettings.revision  # the first term is the plan's own
+    revision = 3 + GridSettings.revision + HuggingFaceSettings.revision  # the first term is the plan's own
     predicts_instances = True
 
     kind: Literal["auto"] = "auto"
     plan_for: Literal["auto", "cpu", "gpu"] = Field(
         "auto", description="The hardware that the start and the budget must suit. `auto`: that which trains it."
     )
+    tta: bool | None = Field(None, description="Fuse predictions over flips and scales. Unset: chosen.")  # type: ignore[assignment]
 
     @staticmethod
     def detector() -> NoReturn:
