@@ -49,6 +49,9 @@ class TrainingSettings(Settings):
     batch_size: int | None = Field(None, ge=1, description="Over all devices. Unset: 8 to 32, by the number of images.")
     epochs: int | None = Field(None, ge=1, description="Unset, with no `minutes`: chosen from the data.")
     minutes: float | None = Field(None, gt=0, description="A wall-clock budget. With `epochs`, the sooner holds.")
+    restart_after: int | None = Field(
+        None, ge=1, description="Finish the schedule in this many epochs, then run it again in the rest of the budget."
+    )
     learning_rate: float = Field(7e-3, gt=0, description="The peak rate of the layers that start untrained.")
     augment: Augmentations = ["mosaic", "zoom", "flip", "colour"]
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the order and the augmentation.")

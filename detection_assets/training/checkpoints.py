@@ -37,6 +37,7 @@ class TrainingState(BaseModel):
     epoch_seconds: float = 0
     losses: LossLog = Field(default_factory=LossLog)
     epochs: list[Epoch] = []
+    restarted_at: float = 0  # the share of the budget
     best_epoch: int = 0
     best_ap: float = -1
     finished: bool = False

@@ -79,6 +79,7 @@ def train(
     epochs = epochs_for(settings, len(train_set))
     steps = max(1, round(epochs * effort)) * feed.steps_an_epoch if epochs else None
     seconds = 60 * settings.minutes * effort if settings.minutes else None
+    restart_step = settings.restart_after * feed.steps_an_epoch if settings.restart_after and effort == 1 else 0
     state, best = checkpoints.restore(stepper)
     origin = called - (state.seconds or spent)
     setting_up = 0 if state.step else time.monotonic() - origin
@@ -91,6 +92,11 @@ def train(
         usable = seconds - state.last_validation_seconds - setting_up
         of_time = min(1, (time.monotonic() - origin - setting_up) / usable) if usable > 0 else 1
         return max(of_steps, ranks.agreed(of_time))
+
+    def place_in_schedule(share: float) -> float:
+        if state.step < restart_step:
+            return max(state.step / restart_step, share)
+        return max(share - state.restarted_at, 0) / (1 - state.restarted_at)
 
     results: list[StepResult] = []
     lap = time.monotonic()
@@ -105,13 +111,17 @@ def train(
             torch.manual_seed(
                 int(np.random.SeedSequence([settings.seed, state.step, ranks.number()]).generate_state(1)[0])
             )
+            place = place_in_schedule(share)
             schedule = schedule_at(
-                train_set, share, state.step, len(state.epochs), zooms=zooms, resizing=resizing, hurried=hurried
+                train_set, place, state.step, len(state.epochs), zooms=zooms, resizing=resizing, hurried=hurried
             )
             results.append(stepper(feed[state.step], schedule))
             state.step += 1
             share = share_done()
             state.finished = share >= 1
+            annealed = state.finished or state.step == restart_step
+            if state.step == restart_step:
+                state.restarted_at = share
             epoch_ended = state.finished or state.step % feed.steps_an_epoch == 0
             saving = not state.finished and ranks.number() == 0 and checkpoints.due(epoch_ended=epoch_ended)
             if epoch_ended or saving or len(results) >= _STEPS_BETWEEN_WAITS:
@@ -124,7 +134,7 @@ def train(
             if epoch_ended:
                 affordable = not seconds or ranks.agreed(state.validation_seconds <= _VALIDATION_SHARE * (lap - origin))
                 stepper.share_statistics()
-                ap = _validated(state, validate, stepper.averaged) if affordable or state.finished else None
+                ap = _validated(state, validate, stepper.averaged) if affordable or annealed else None
                 if ap is not None and ap >= state.best_ap:
                     state.best_ap = ap
                     state.best_epoch = len(state.epochs) + 1

@@ -30,7 +30,7 @@ class ScheduleState(NamedTuple):
 def schedule_at(
     train_set: TrainSet, progress: float, step: int, epoch: int, *, zooms: bool, resizing: bool, hurried: bool = False
 ) -> ScheduleState:
-    """The recipe when `progress` of the budget is spent. Progressive `resizing` needs an augmentation that `zooms`.
+    """The recipe when `progress` of the schedule is done. Progressive `resizing` needs an augmentation that `zooms`.
 
     A `hurried` training gives the untrained layers a head start.
     """

@@ -22,7 +22,7 @@ PHOTOS |= {"small_object": 0.05, "photo_size": 1000, "aspect": 0.75}
 DECODER = {"checkpoint": starts.DETECTOR, "fine_tune": "decoder", "batch_size": 4}
 FROZEN = {"size": "medium", "freeze_backbone": True}
 SMALL = {"size": "small", "tta": True}
-UNIFORM = {"similarity": 0.9}
+UNIFORM = {"similarity": 0.7}
 
 
 def planned(asked=None, cpu_power=2, **facts):
@@ -49,6 +49,10 @@ def planned(asked=None, cpu_power=2, **facts):
         ({"minutes": 10, "epochs": 200}, UNIFORM, SMALL | {"image_size": 544, "minutes": 10, "epochs": 200}),
         ({"minutes": 10}, {"detector_ap": 0.5}, DECODER | {"image_size": 960, "minutes": 10, "epochs": 50}),
         ({"plan_for": "gpu"}, UNIFORM | {"images": 200}, SMALL | {"image_size": 960, "epochs": 70}),
+        ({"minutes": 99}, UNIFORM | {"photo_size": 800}, SMALL | {"image_size": 800, "minutes": 99, "epochs": 70}),
+        ({"minutes": 99}, UNIFORM | {"photo_size": 500}, SMALL | {"image_size": 640, "minutes": 99, "epochs": 70}),
+        ({}, {"similarity": 0.9}, SMALL | {"image_size": 608, "epochs": 25}),
+        ({}, {"similarity": 0.9, "images": 200}, SMALL | {"image_size": 640, "epochs": 57, "restart_after": 25}),
         ({"plan_for": "gpu"}, {}, {"size": "large", "image_size": 960, "epochs": 43}),
         ({"epochs": 2, "image_size": 96}, {}, {"size": "medium", "image_size": 96, "epochs": 2}),
         ({"tile": 512}, {"detector_ap": 0.9}, {"size": "small", "tile": 512, "epochs": 12}),

@@ -51,6 +51,7 @@ def test_of_anchors_that_tie_the_first_are_proposed():
     assert proposals[0, 0].tolist() == detector.rpn.anchor_generator.cell_anchors[0][0].clamp(min=0).tolist()
 
 
+@pytest.mark.thorough
 def test_its_onnx_form_takes_any_batch_and_size(tmp_path):
     torch.manual_seed(0)
     detector = spread(MaskRcnn(card("mask_rcnn", instances=True, channels=16)))

@@ -68,21 +68,17 @@ def test_moving_and_renaming_the_photos_trains_nothing(data, tmp_path):
     assert not {"targets", "model"} & set(rebuilt(write_project(tmp_path, path="moved", models={"grid": TINY})))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
+def test_a_setting_that_changes_no_weight_reruns_nothing(data, tmp_path):
+    rebuilt(data)
+    for change in [
         {"device": "cpu"},
         {"devices": 2},
         {"warm_start": False},
         {"size": "small", "channels": 64},
         {"tile_overlap": 0.4},
         {"augment": ["colour", "flip", "zoom", "mosaic"], "seed": 0},
-    ],
-    ids=str,
-)
-def test_a_setting_that_changes_no_weight_reruns_nothing(data, tmp_path, change):
-    rebuilt(data)
-    assert set(rebuilt(write_project(tmp_path, path="data", models={"grid": TINY | change}))) <= {"audit"}
+    ]:
+        assert set(rebuilt(write_project(tmp_path, path="data", models={"grid": TINY | change}))) <= {"audit"}, change
 
 
 def test_a_setting_that_a_later_release_adds_retrains_nothing(data, trainings):
@@ -103,10 +99,10 @@ def test_a_kinds_defaults_change_only_with_its_revision():
         values = [Recipe.of(settings.sized(gpu=gpu)).values() for gpu in (False, True)]
         pinned[kind] = (settings.revision, fingerprint(values))
     assert pinned == {
-        "grid": (1, "3f8931eae3f7e1c6"),
-        "yolo_v1": (1, "74dc4a4ecb809d48"),
-        "mask_rcnn": (1, "76ea3db475a3b3bd"),
-        "huggingface": (2, "70404b4dbc82052d"),
+        "grid": (1, "1bdb5855bfa73237"),
+        "yolo_v1": (1, "21896d85bcca8cd0"),
+        "mask_rcnn": (1, "51fbc39da0c3e5dc"),
+        "huggingface": (2, "5306615ec22599ca"),
     }
 
 

@@ -26,12 +26,12 @@ from detection_assets.training.schedule import schedule_at
 from detection_assets.training.step import Stepper
 from detection_assets.training.targets import write_train_set
 from detection_assets_tests.models.builders import batch, card
-from detection_assets_tests.support import Killed, current, read, stages_for
+from detection_assets_tests.support import Killed, current, read, stages_for, thorough
 
 
-@pytest.mark.parametrize(("kind", "step"), [("grid", 12), ("grid", 15), ("yolo_v1", 12), ("mask_rcnn", 12)])
+@pytest.mark.parametrize(("kind", "step"), [("grid", 12), ("grid", 15), ("yolo_v1", 12), thorough("mask_rcnn", 12)])
 def test_a_resumed_training_ends_with_identical_weights(tmp_path, shapes, monkeypatch, caplog, kind, step):
-    settings = {"kind": kind, "epochs": 4} | ({} if kind == "yolo_v1" else {"channels": 16})
+    settings = {"kind": kind, "epochs": 4, "restart_after": 2} | ({} if kind == "yolo_v1" else {"channels": 16})
     unbroken, stages = (
         stages_for(tmp_path / "a", shapes, **settings).model(),
         stages_for(tmp_path / "b", shapes, **settings),
@@ -71,6 +71,20 @@ def test_the_best_epoch_is_kept_and_the_last_beside_it(tmp_path, shapes, monkeyp
 @pytest.mark.parametrize(("epochs", "minutes", "trained"), [(None, 1e-5, 1), (3, 1e-5, 1), (2, 1e3, 2)])
 def test_the_first_budget_to_be_spent_ends_the_training(tmp_path, shapes, epochs, minutes, trained):
     assert stages_for(tmp_path, shapes, epochs=epochs, minutes=minutes).model().provenance.training.epochs == trained
+
+
+def test_a_restart_runs_the_schedule_twice_and_validates_where_each_ends(tmp_path, shapes, monkeypatch):
+    places = []
+
+    def watched(train_set, place, *given, **options):
+        places.append(place)
+        return schedule_at(train_set, place, *given, **options)
+
+    monkeypatch.setattr("detection_assets.training.loop.schedule_at", watched)
+    monkeypatch.setattr("detection_assets.training.loop._VALIDATION_SHARE", 0)
+    model = stages_for(tmp_path, shapes, epochs=5, minutes=1e9, restart_after=2, batch_size=32).model()
+    assert places == pytest.approx([0, 1 / 4, 2 / 4, 3 / 4, 0, 1 / 6, 2 / 6, 3 / 6, 4 / 6, 5 / 6], abs=1e-6)
+    assert model.artifact.table("epochs").val_ap.notna().tolist() == [True, True, False, False, True]
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,14 @@ from detection_assets.models.auto.survey import Survey
 UNIFORM_SIMILARITY = 0.6  # between images; from here on, the encoder adds nothing
 
 _OBJECT_SIDE = 48  # that a small object should have, in input pixels
+_ENLARGED_OBJECT_SIDE = 32  # enlarging a photo adds no detail, so it aims lower
 _ENLARGING = 1.4  # of a photo, at most
 _ENOUGH_EPOCHS = 25  # without an encoder, a larger input must leave these
 _FREEZING_EPOCHS = 60  # with fewer, more epochs gain more than a backbone that learns
 _SMALL_BATCH_IMAGES = 200
 _MOST_EPOCHS = 150
 _MOST_UNIFORM_EPOCHS = 70  # images that are much alike are overfitted sooner
+_RESTART_SIMILARITY = 0.8  # from here on, `_ENOUGH_EPOCHS` may be better than more
 
 _CPU_SECONDS = 1400  # the default budget
 _GPU_PIXELS = 1.5e10
@@ -63,7 +65,18 @@ class GridPlanner:
             start._replace(values=start.values | batch),
             input_size(self.asked, statistics, size),
             budget(self.asked, statistics, min(max(round(epochs), 12), most_epochs), most_epochs),
+            *self._restart(epochs),
         ]
+
+    def _restart(self, epochs: float) -> list[Part]:
+        is_given = self.asked.epochs or self.asked.restart_after
+        if is_given or self.survey.probe.similarity < _RESTART_SIMILARITY or epochs < 2 * _ENOUGH_EPOCHS:
+            return []
+        choice = f"{_ENOUGH_EPOCHS} epochs, then a restart for the rest"
+        reason = (
+            "Images that are so alike may soon be overfitted, so val chooses between a short training and a long one."
+        )
+        return [part("Schedule", choice, reason, restart_after=_ENOUGH_EPOCHS)]
 
     def _sizes(self, least: int) -> list[int]:
         """Those worth having, the best first. The last is `least` or `grid`'s own default, whichever is smaller."""
@@ -72,8 +85,12 @@ class GridPlanner:
         statistics = self.survey.statistics
         smallest = min(least, image_size_for(statistics.small_object, statistics.photo_size))
         largest = 1024 if self.asked.plan_for == "gpu" or self.asked.minutes else 640
-        best = min(max(_OBJECT_SIDE / statistics.small_object, 448), largest, _ENLARGING * statistics.photo_size)
+        enlarged = min(self._size_for(_ENLARGED_OBJECT_SIDE), _ENLARGING * statistics.photo_size)
+        best = min(self._size_for(_OBJECT_SIDE), max(statistics.photo_size, enlarged), largest)
         return list(range(round_up(max(best, smallest), 32), smallest - 1, -32))
+
+    def _size_for(self, object_side: int) -> float:
+        return max(object_side / self.survey.statistics.small_object, 448)
 
     def _affords_encoder(self, size: int) -> bool:
         if self.asked.plan_for == "gpu":
