@@ -26,6 +26,7 @@ def on_a_terminal(*arguments):
         return subprocess.run(["cat"], stdin=ours, capture_output=True, text=True).stdout
 
 
+@pytest.mark.thorough
 def test_a_run_is_brief_ends_with_its_result_and_is_in_dagsters_log(tmp_path, shapes):
     data = write_project(tmp_path, path=str(shapes), models={"m": QUICK, "other": QUICK | {"seed": 1}})
     run = command("run", "--model", "m", "--set", "epochs=2")

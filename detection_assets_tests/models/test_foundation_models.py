@@ -98,6 +98,7 @@ def test_each_image_is_encoded_once_and_a_full_cache_changes_no_weight(tmp_path,
     assert sum(encoded) > 4 * images
 
 
+@pytest.mark.thorough
 def test_features_serve_the_next_training_of_the_same_encoder_until_they_are_pruned(tmp_path, shapes, encoded):
     def newly_encoded(**settings):
         encoded.clear()

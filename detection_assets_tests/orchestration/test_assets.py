@@ -48,6 +48,7 @@ def test_every_asset_is_described_and_nothing_imports_torch(tmp_path):
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+@pytest.mark.thorough
 def test_run_config_overrides_settings_and_forces_a_retrain(tmp_path, shapes):
     data = write_project(tmp_path, path=str(shapes), models={"m": TINY})
     defs = build_defs(load_project())
@@ -88,6 +89,7 @@ def test_a_crippled_model_fails_ci_on_an_empty_store_with_its_report_written(tmp
     assert "Gate failed" in (tmp_path / "store/reports/d/grid.html").read_text()
 
 
+@pytest.mark.thorough
 def test_two_runs_at_once_train_one_model(tmp_path, shapes):
     write_project(tmp_path, path=str(shapes), models={"m": TINY})
     dg.DagsterInstance.get()  # its first use creates its database

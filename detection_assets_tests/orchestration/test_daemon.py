@@ -6,6 +6,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 
 import dagster as dg
+import pytest
 
 from detection_assets.formats import demo
 from detection_assets.project import create_project
@@ -65,6 +66,7 @@ def test_the_ui_launches_the_job_with_changed_epochs(tmp_path, shapes, browser):
     assert current_model(data, "m").provenance.training.epochs == 2
 
 
+@pytest.mark.thorough
 def test_new_labels_retrain_and_promote_with_nobody_watching(tmp_path, receiver):
     url, posts = receiver
     demo.generate(tmp_path / "data", count=12)

@@ -67,6 +67,7 @@ def test_an_export_that_differs_from_pytorch_cannot_win(tmp_path, shapes, traine
     assert (decision.decision, decision.reason) == ("rejected", "its ONNX export does not give PyTorch's detections")
 
 
+@pytest.mark.thorough
 def test_a_warm_start_needs_the_same_settings_and_no_leak(tmp_path, shapes):
     shutil.copytree(shapes, tmp_path / "data")
 

@@ -10,7 +10,7 @@ from detection_assets_tests.sequences.episodes import PLANNED, covering_episodes
 from detection_assets_tests.support import thorough
 
 EPISODES = [*map(episode, range(len(PLANNED))), *covering_episodes(seed=0)]
-IN_CI = (2, 7, 8, 9)
+IN_CI = (2, 8)
 
 
 @pytest.mark.parametrize("number", [number if number in IN_CI else thorough(number) for number in range(len(EPISODES))])

@@ -91,6 +91,7 @@ def test_a_port_that_is_taken_is_one_message(trained, port):
     assert command("serve", "d", "--port", port, project=trained).stderr.startswith("Error: Cannot listen on 127.0.0.1")
 
 
+@pytest.mark.thorough
 def test_twenty_clients_see_a_promotion_and_a_rollback_and_no_failure(trained, tmp_path, photo):
     data = copy_of(trained, tmp_path, tta=True)  # another version, without a training
     first = da.load("store/champions/d").version
