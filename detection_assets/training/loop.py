@@ -103,7 +103,8 @@ def train(
     share = share_done()
     zooms = "zoom" in settings.augment
     resizing = detector.progressive_resizing and effort > 0.5  # a short warm start has no time to grow again
-    hurried = is_cold and bool(seconds) and hardware.device.type == "cpu"  # a GPU is past its head start in a second
+    # A GPU is past its head start in a second, and a training that restarts has time to spare.
+    hurried = is_cold and bool(seconds) and hardware.device.type == "cpu" and not restart_step
     exact_epochs = steps // feed.steps_an_epoch if steps and not seconds else None
     total = exact_epochs or 100
     with bar("Training, epochs" if exact_epochs else "Training, percent", total) as update:

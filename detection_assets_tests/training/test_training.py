@@ -89,7 +89,11 @@ def test_a_restart_runs_the_schedule_twice_and_validates_where_each_ends(tmp_pat
 
 @pytest.mark.parametrize(
     ("settings", "learnt"),
-    [({"epochs": None, "minutes": 1}, [False, False, True]), ({"epochs": 1}, [True, True, True])],
+    [
+        ({"epochs": None, "minutes": 1}, [False, False, True]),
+        ({"epochs": 1}, [True, True, True]),
+        ({"epochs": 2, "minutes": 9, "restart_after": 1}, [True, True, True]),
+    ],
 )
 def test_under_a_time_budget_a_pretrained_backbone_waits(tmp_path, shapes, monkeypatch, settings, learnt):
     step = Stepper.__call__
